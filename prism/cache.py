@@ -1,0 +1,11 @@
+"""Where prism keeps what it can make again."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+
+def cache_folder(kind: str) -> Path:
+    """The folder for one kind of cached file. It may not exist yet, or be read-only."""
+    return Path(os.environ.get("PRISM_CACHE") or platformdirs.user_cache_dir("prism")) / kind

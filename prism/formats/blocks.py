@@ -1,0 +1,78 @@
+"""Kinds of tensor type, and their NumPy decoders."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from prism.formats.fields import Bytes, Floats, Integers, Reals
+
+
+@dataclass(frozen=True)
+class ElementType:
+    """A row is a run of blocks, each of `weights` values in `size` bytes."""
+
+    name: str
+    weights: int
+    size: int
+
+    def row_bytes(self, width: int) -> int:
+        return width // self.weights * self.size
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, repr=False)
+class Format(ElementType, ABC):
+    """A type that a GGUF file stores under the number `id`."""
+
+    id: int
+
+    def decode(self, raw: Bytes) -> Floats:
+        """Rows of bytes [..., row bytes] as float32 [..., width]."""
+        values = self.decode_blocks(raw.reshape(-1, self.size))
+        return values.reshape(*raw.shape[:-1], raw.shape[-1] // self.size * self.weights)
+
+    @abstractmethod
+    def decode_blocks(self, blocks: Bytes) -> Floats: ...
+
+
+@dataclass(frozen=True, repr=False)
+class FloatFormat(Format):
+    """Each weight is a floating-point number."""
+
+    value: Reals
+
+    def decode_blocks(self, blocks: Bytes) -> Floats:
+        return self.value.read(blocks, 1)
+
+
+@dataclass(frozen=True)
+class Scale:
+    """A real number for the whole block, times an optional number for each of its groups."""
+
+    block: Reals
+    groups: Integers | None = None
+
+    def read(self, blocks: Bytes, groups: int) -> Floats:
+        scale = self.block.read(blocks, 1)
+        return scale * self.groups.read(blocks, groups) if self.groups else scale
+
+
+@dataclass(frozen=True, repr=False)
+class BlockFormat(Format):
+    """weight = scale * code - minimum, where `group` weights share a scale and a minimum."""
+
+    codes: Integers
+    scale: Scale
+    minimum: Scale | None = None
+    group: int = 32
+
+    def decode_blocks(self, blocks: Bytes) -> Floats:
+        groups = self.weights // self.group
+        codes = self.codes.read(blocks, self.weights).reshape(-1, groups, self.group)
+        values = self.scale.read(blocks, groups)[..., np.newaxis] * codes
+        if self.minimum:
+            values -= self.minimum.read(blocks, groups)[..., np.newaxis]
+        return values

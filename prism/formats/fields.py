@@ -1,0 +1,120 @@
+"""The vocabulary of a format declaration: where numbers lie in a block, and what they mean.
+
+A field holds a sequence of values. Its `read` takes blocks as a uint8 array [blocks, bytes] and
+gives the first `count` values of each. Backends interpret the same declarations in their own way.
+"""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Bits:
+    """Unsigned values of `width` bits: a strided view of a block, counted in bits.
+
+    Value 0 starts `shift` bits after byte `offset`. Each of `axes`, innermost first, is a count
+    and the bits between neighbours. `step` is the distance from one round of the axes to the next,
+    and by default values just follow each other.
+    """
+
+    offset: int
+    width: int
+    axes: tuple[tuple[int, int], ...] = ()
+    step: int | None = None
+    shift: int = 0
+
+    def position(self, index: Any) -> Any:
+        """The first bit of a value, or of each of an array of them."""
+        position = 8 * self.offset + self.shift
+        for count, distance in self.axes:
+            index, digit = divmod(index, count)
+            position = position + digit * distance
+        return position + index * (self.width if self.step is None else self.step)
+
+    def read(self, blocks: Bytes, count: int) -> NDArray[np.uint32]:
+        byte, shift = np.divmod(self.position(np.arange(count, dtype=np.int32)), 8)
+        word = blocks[:, byte].astype(np.uint32)
+        for more in range(1, (int(shift.max()) + self.width + 7) // 8):
+            following = np.minimum(byte + more, blocks.shape[1] - 1)
+            word |= blocks[:, following].astype(np.uint32) << 8 * more
+        return (word >> shift.astype(np.uint32)) & np.uint32((1 << self.width) - 1)
+
+
+def strided(offset: int, width: int, stride: int) -> Bits:
+    """Values packed so that those which share a byte lie `stride` apart."""
+    return Bits(offset, width, axes=((stride, 8), (8 // width, width)), step=8 * stride)
+
+
+Planes = tuple[Bits, ...]
+"""One number whose bits lie in several places, lowest bits first."""
+
+
+def width_of(planes: Planes) -> int:
+    return sum(plane.width for plane in planes)
+
+
+def read_planes(planes: Planes, blocks: Bytes, count: int) -> NDArray[np.uint32]:
+    values = planes[0].read(blocks, count)
+    for index, plane in enumerate(planes[1:], 1):
+        values |= plane.read(blocks, count) << width_of(planes[:index])
+    return values
+
+
+@dataclass(frozen=True)
+class Integers:
+    """`raw - zero`, or `table[raw]`, or `raw` in two's complement."""
+
+    planes: Planes
+    zero: int = 0
+    table: tuple[int, ...] = ()
+    signed: bool = False
+
+    @property
+    def values(self) -> tuple[int, ...]:
+        """What each raw number stands for."""
+        count = 1 << width_of(self.planes)
+        if self.signed:
+            return (*range(count // 2), *range(-count // 2, 0))
+        return self.table or tuple(range(-self.zero, count - self.zero))
+
+    def read(self, blocks: Bytes, count: int) -> Floats:
+        return np.array(self.values, np.float32)[read_planes(self.planes, blocks, count)]
+
+
+class Encoding(Enum):
+    """How bits stand for a real number."""
+
+    F32 = "f32"
+    F16 = "f16"
+    BF16 = "bf16"
+
+
+@dataclass(frozen=True)
+class Reals:
+    """Floating-point numbers, times a constant."""
+
+    planes: Planes
+    encoding: Encoding
+    times: float = 1.0
+
+    def read(self, blocks: Bytes, count: int) -> Floats:
+        raw = read_planes(self.planes, blocks, count)
+        match self.encoding:
+            case Encoding.F32:
+                values = raw.view(np.float32)
+            case Encoding.F16:
+                values = raw.astype(np.uint16).view(np.float16).astype(np.float32)
+            case Encoding.BF16:
+                values = (raw << 16).view(np.float32)
+        return values * np.float32(self.times)
+
+
+def half(offset: int, times: float = 1.0) -> Reals:
+    return Reals((Bits(offset, 16),), Encoding.F16, times)
