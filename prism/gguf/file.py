@@ -1,0 +1,137 @@
+"""An open GGUF model: its metadata, and its tensors as views of the mapped files."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prism.errors import ModelError
+from prism.formats import FORMATS, Format
+from prism.gguf.header import Header, TensorEntry, align, damaged, incomplete, parse_header
+from prism.gguf.mapping import map_file
+from prism.gguf.metadata import Metadata
+from prism.gguf.splits import part_names
+
+_FORMATS_BY_ID = {format.id: format for format in FORMATS.values()}
+_MAX_WEIGHTS = 1 << 48
+
+
+@dataclass(frozen=True, eq=False)
+class TensorInfo:
+    """`shape` is in NumPy's order, and `data` holds the raw rows: [..., row bytes]."""
+
+    name: str
+    shape: tuple[int, ...]
+    format: Format
+    data: NDArray[np.uint8] = field(repr=False)
+
+
+@dataclass(eq=False)
+class GgufFile:
+    """Of a split model, `path` and `metadata` are the first part's and the rest covers all."""
+
+    path: Path
+    size: int
+    metadata: Metadata = field(repr=False)
+    tensors: dict[str, TensorInfo] = field(repr=False)
+
+    def close(self) -> None:
+        """Let go of the files. Each stays mapped while a view of its tensors is alive."""
+        self.tensors = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def read_gguf(path: str | PathLike[str]) -> GgufFile:
+    """Open a GGUF file, or any part of a split one. No weights are read yet."""
+    parts = _all_parts(_open_part(Path(path)))
+    tensors: dict[str, TensorInfo] = {}
+    for part in parts:
+        for tensor in _view_tensors(part):
+            if tensors.setdefault(tensor.name, tensor) is not tensor:
+                raise damaged(part.path, f"the tensor {tensor.name!r} appears twice")
+
+    path, metadata = parts[0].path, parts[0].header.metadata
+    expected = metadata.integer("split.tensors.count", None) if len(parts) > 1 else None
+    if expected not in (None, len(tensors)):
+        raise damaged(path, f"its parts should hold {expected} tensors, but hold {len(tensors)}")
+    return GgufFile(path, sum(part.content.size for part in parts), metadata, tensors)
+
+
+@dataclass(frozen=True)
+class _Part:
+    path: Path
+    header: Header
+    content: NDArray[np.uint8]
+
+
+def _open_part(path: Path) -> _Part:
+    mapping = map_file(path)
+    return _Part(path, parse_header(path, mapping), np.frombuffer(mapping, np.uint8))
+
+
+def _all_parts(given: _Part) -> list[_Part]:
+    count = given.header.metadata.integer("split.count", 1)
+    if count <= 1:
+        return [given]
+    names = part_names(given.path.name)
+    if len(names) != count:
+        raise ModelError(
+            f"{given.path} is one of {count} parts, but the others cannot be found from its name. "
+            f"Name them like model-00001-of-{count:05}.gguf."
+        )
+    parts = []
+    # Links are not resolved: in a hub cache, the parts lie side by side only as links.
+    for index, path in enumerate(map(given.path.with_name, names)):
+        if not path.exists():
+            raise ModelError(f"Part {index + 1} of {count} of the model is missing: {path}")
+        part = given if path == given.path else _open_part(path)
+        if part.header.metadata.integer("split.no", None) != index:
+            raise damaged(path, f"it is not part {index + 1} of {count}, as its name says")
+        parts.append(part)
+    return parts
+
+
+def _view_tensors(part: _Part) -> Iterator[TensorInfo]:
+    header, spans, end = part.header, [], 0
+    for entry in header.tensors:
+        format = _format_of(part.path, entry)
+        *rows, width = entry.shape
+        if width % format.weights or math.prod(filter(None, entry.shape)) > _MAX_WEIGHTS:
+            reason = f"the {format} tensor {entry.name!r} cannot have the shape {entry.shape}"
+            raise damaged(part.path, reason)
+        # A gap or an overlap means that the writer had other sizes in mind than ours.
+        if entry.offset != align(end, header.alignment):
+            raise damaged(part.path, f"the tensor {entry.name!r} does not follow the one before")
+        raw_shape = (*rows, format.row_bytes(width))
+        end = entry.offset + math.prod(raw_shape)
+        spans.append((entry, format, raw_shape, end))
+
+    if spans and header.data_start + end > part.content.size:
+        raise incomplete(part.path, "its tensors", header.data_start + end, part.content.size)
+    data = part.content[header.data_start :]
+    for entry, format, raw_shape, end in spans:
+        raw = data[entry.offset : end].reshape(raw_shape)
+        yield TensorInfo(entry.name, entry.shape, format, raw)
+
+
+def _format_of(path: Path, entry: TensorEntry) -> Format:
+    if entry.type_id in _FORMATS_BY_ID:
+        return _FORMATS_BY_ID[entry.type_id]
+    from gguf import GGMLQuantizationType  # Slow to import, and needed only to name the type.
+
+    name = {kind.value: kind.name for kind in GGMLQuantizationType}.get(entry.type_id)
+    kind = f"the type {name}" if name else f"the unknown type {entry.type_id}"
+    raise ModelError(
+        f"{path} stores the tensor {entry.name!r} in {kind}, which prism cannot run. "
+        "Use another quantisation of the model, such as Q4_K_M or Q8_0."
+    )

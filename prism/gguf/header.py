@@ -1,0 +1,171 @@
+"""The header of one GGUF file: its metadata, and where its tensors lie.
+
+The `gguf` package has a reader too, but it takes seconds over a large vocabulary.
+"""
+
+import re
+import struct
+from dataclasses import dataclass
+from mmap import mmap
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from prism.errors import ModelError
+from prism.gguf.metadata import Metadata
+
+_DEFAULT_ALIGNMENT = 32
+_MAX_DIMENSIONS = 4
+
+# Value types by their number in the file. Numbers are given as `struct` codes.
+_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_STRING, _ARRAY = 8, 9
+_LENGTH = struct.Struct("<Q")
+
+# How files that are mistaken for models begin.
+_LOOKALIKES = {
+    rb"version https://git-lfs": "a Git LFS pointer. Fetch the real file with `git lfs pull`",
+    rb"(?i)\s*<(!doctype|html)": "an HTML page. Download the file itself, not the page about it",
+    rb"lmgg|fmgg|tjgg|algg": "in the old GGML format. Use a GGUF version of the model",
+    rb'(?s).{4}\0{4}\{\s*"': "a safetensors file. Give the checkpoint's folder instead",
+}
+
+
+@dataclass(frozen=True)
+class TensorEntry:
+    """`shape` is in NumPy's order, and `offset` counts from the start of the data."""
+
+    name: str
+    shape: tuple[int, ...]
+    type_id: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: Metadata
+    tensors: list[TensorEntry]
+    alignment: int
+    data_start: int
+
+
+def parse_header(path: Path, content: mmap) -> Header:
+    cursor = _Cursor(path, content)
+    _check_signature(cursor)
+    tensor_count = cursor.count("the list of tensors")
+    values: dict[str, Any] = {}
+    for _ in range(cursor.count("the list of settings")):
+        key = cursor.string("the name of a setting")
+        if key in values:
+            raise damaged(path, f"the setting {key!r} appears twice")
+        values[key] = _read_value(cursor, f"the setting {key!r}")
+    tensors = [_read_tensor_entry(cursor) for _ in range(tensor_count)]
+
+    metadata = Metadata(values)
+    alignment = metadata.integer("general.alignment", _DEFAULT_ALIGNMENT)
+    if alignment <= 0 or alignment.bit_count() != 1:
+        raise damaged(path, f"'general.alignment' is {alignment}, which is not a power of two")
+    return Header(metadata, tensors, alignment, align(cursor.position, alignment))
+
+
+def align(offset: int, alignment: int) -> int:
+    return offset + -offset % alignment
+
+
+def damaged(path: Path, reason: str) -> ModelError:
+    return ModelError(f"{path} is damaged: {reason}.")
+
+
+def incomplete(path: Path, item: str, expected: int, actual: int) -> ModelError:
+    return ModelError(
+        f"{path} is an incomplete download, or damaged: to hold {item} it needs at least "
+        f"{expected:,} bytes, but it has {actual:,}. Download it again."
+    )
+
+
+class _Cursor:
+    """Reads a file from the start, never past its end. `item` names what is read, for errors."""
+
+    def __init__(self, path: Path, content: mmap) -> None:
+        self.path, self.content, self.position = path, content, 0
+
+    def require(self, size: int, item: str) -> None:
+        if self.position + size > len(self.content):
+            raise incomplete(self.path, item, self.position + size, len(self.content))
+
+    def take(self, size: int, item: str) -> bytes:
+        self.require(size, item)
+        self.position += size
+        return self.content[self.position - size : self.position]
+
+    def number(self, code: str, item: str) -> Any:
+        return struct.unpack(f"<{code}", self.take(struct.calcsize(f"<{code}"), item))[0]
+
+    def count(self, item: str) -> int:
+        """The length of a list whose elements each begin with a string."""
+        count: int = self.number("Q", item)
+        self.require(count * _LENGTH.size, item)
+        return count
+
+    def string(self, item: str) -> str:
+        return self.strings(1, item)[0]
+
+    def strings(self, count: int, item: str) -> tuple[str, ...]:
+        # Vocabularies make this loop most of the time it takes to open a model, so it is inlined.
+        content, end, strings = self.content, self.position, []
+        size, length_at = len(content), _LENGTH.unpack_from
+        for _ in range(count):
+            start = end + 8
+            end = start + length_at(content, end)[0] if start <= size else start
+            if end > size:
+                raise incomplete(self.path, item, end, size)
+            strings.append(content[start:end].decode("utf-8", "surrogateescape"))
+        self.position = end
+        return tuple(strings)
+
+
+def _check_signature(cursor: _Cursor) -> None:
+    path, opening = cursor.path, cursor.content[:256]
+    if not b"GGUF".startswith(opening[:4]):
+        for pattern, description in _LOOKALIKES.items():
+            if re.match(pattern, opening):
+                raise ModelError(f"{path} is not a GGUF file: it is {description}.")
+        raise ModelError(f"{path} is not a GGUF file: it begins with {opening[:8]!r}.")
+    version = int.from_bytes(cursor.take(8, "the header")[4:], "little")
+    if version and version % (1 << 24) == 0:
+        raise ModelError(f"{path} is a big-endian GGUF file. Use a little-endian one.")
+    if version not in (2, 3):
+        raise ModelError(f"{path} has GGUF version {version}, and prism reads versions 2 and 3.")
+
+
+def _read_value(cursor: _Cursor, item: str) -> Any:
+    kind = cursor.number("I", item)
+    if kind == _STRING:
+        return cursor.string(item)
+    if kind != _ARRAY:
+        return cursor.number(_number_code(cursor.path, kind, item), item)
+    kind = cursor.number("I", item)
+    if kind == _STRING:
+        return cursor.strings(cursor.count(item), item)
+    if kind == _ARRAY:
+        raise ModelError(f"{cursor.path} has nested arrays in {item}, which prism does not read.")
+    dtype = np.dtype("<" + _number_code(cursor.path, kind, item))
+    return np.frombuffer(cursor.take(cursor.number("Q", item) * dtype.itemsize, item), dtype)
+
+
+def _number_code(path: Path, kind: int, item: str) -> str:
+    if kind not in _NUMBERS:
+        raise damaged(path, f"{item} has the unknown value type {kind}")
+    return _NUMBERS[kind]
+
+
+def _read_tensor_entry(cursor: _Cursor) -> TensorEntry:
+    name = cursor.string("the name of a tensor")
+    item = f"the tensor {name!r}"
+    dimensions = cursor.number("I", item)
+    if dimensions > _MAX_DIMENSIONS:
+        raise damaged(cursor.path, f"{item} has {dimensions} dimensions, and the most is 4")
+    lengths = [cursor.number("Q", item) for _ in range(dimensions)] or [1]
+    type_id, offset = cursor.number("I", item), cursor.number("Q", item)
+    return TensorEntry(name, tuple(reversed(lengths)), type_id, offset)
