@@ -43,12 +43,12 @@ class Allocator:
         """
         self._check_types([*types.values(), *(context.type for context in external)])
         _check_nodes(graph)
+        views = _checked_views(graph, external)
 
         packed: dict[Tensor, Span] = {}
         external_pools = [self._pack(context, packed) for context in external]
         pools = [Pool(type) for type in self.types]
-        lifetimes = Lifetimes(pools, types, packed)
-        lifetimes.walk(graph, reuse)
+        spans = Lifetimes(pools, types, packed).walk(graph, reuse)
         retained = [_retain(old, pool) for old, pool in zip(self._retained, pools, strict=True)]
 
         buffers: list[Buffer] = []
@@ -63,12 +63,12 @@ class Allocator:
         for type, pool in enumerate(pools):
             add_buffers(type, pool, retained[type])
 
-        placements = {
-            root: Placement(numbers[span.chunk], span.start)
-            for root, span in lifetimes.spans.items()
-        }
-        _place_views((result for node in graph.nodes for result in node.results), placements)
-        _place_views((tensor for context in external for tensor in context.tensors), placements)
+        placements = {}
+        for tensor in (*spans, *views):
+            if span := spans.get(tensor.root):
+                placements[tensor] = Placement(numbers[span.chunk], span.start + tensor.offset)
+            elif tensor.root.data is None:
+                raise GraphError(f"view {tensor} has no place, since {tensor.root} has none")
         # Last, so that a refused graph leaves the allocator as it was.
         self._retained = retained
         return Plan(self.types, tuple(buffers), placements)
@@ -99,21 +99,19 @@ def _check_nodes(graph: Graph) -> None:
                 raise GraphError(f"view {result} does not name the root of its source")
 
 
+def _checked_views(graph: Graph, external: Sequence[Context]) -> list[Tensor]:
+    """Every view in a graph or a context, each known to lie inside its root."""
+    groups = [*(node.results for node in graph.nodes), *(context.tensors for context in external)]
+    views = [tensor for group in groups for tensor in group if tensor.root is not tensor]
+    for view in views:
+        if min(view.offset, *view.strides) < 0 or view.offset + view.nbytes > view.root.nbytes:
+            raise GraphError(f"view {view} at offset {view.offset} reaches outside {view.root}")
+    return views
+
+
 def _retain(old: list[int], pool: Pool) -> list[int]:
     """The old buffer sizes if the pool fits in them, or else the pool's own."""
     needed = pool.sizes
     # Lengths are compared too, since even a chunk of 0 bytes needs a buffer for tensors to name.
     fits = len(needed) <= len(old) and all(size <= old[n] for n, size in enumerate(needed))
     return old if fits else needed
-
-
-def _place_views(tensors: Iterable[Tensor], placements: dict[Tensor, Placement]) -> None:
-    for view in (tensor for tensor in tensors if tensor.root is not tensor):
-        root = view.root
-        if min(view.offset, *view.strides) < 0 or view.offset + view.nbytes > root.nbytes:
-            raise GraphError(f"view {view} at offset {view.offset} reaches outside {root}")
-        if root in placements:
-            buffer, offset = placements[root]
-            placements[view] = Placement(buffer, offset + view.offset)
-        elif root.data is None:
-            raise GraphError(f"view {view} has no place, since its root {root} has none")

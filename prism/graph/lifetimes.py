@@ -8,12 +8,12 @@ from prism.graph.tensor import Graph, GraphError, Node, Tensor
 
 
 class Lifetimes:
-    """One walk through a graph. It leaves the place of every root in `spans`."""
+    """One walk through a graph. It takes from the pools and gives back to them as it goes."""
 
     def __init__(
         self, pools: Sequence[Pool], types: Mapping[Tensor, int], external: Mapping[Tensor, Span]
     ) -> None:
-        self.spans = dict(external)
+        self._spans = dict(external)
         self._pools = pools
         self._types = types
         self._owned: dict[Tensor, Span] = {}
@@ -21,7 +21,8 @@ class Lifetimes:
         self._uses: Counter[Tensor] = Counter()
         """For each root, the source slots that have yet to read it, directly or through a view."""
 
-    def walk(self, graph: Graph, reuse: bool) -> None:
+    def walk(self, graph: Graph, reuse: bool) -> dict[Tensor, Span]:
+        """The place of every root, the external ones included."""
         self._uses.update(source.root for node in graph.nodes for source in node.sources)
         # The caller reads the outputs after the last node: a use that never comes off.
         self._uses.update(output.root for output in graph.outputs)
@@ -37,14 +38,15 @@ class Lifetimes:
                 self._place(result)
             if reuse:
                 self._release_sources(node)
+        return self._spans
 
     def _needs_place(self, tensor: Tensor) -> bool:
-        return tensor not in self.spans and tensor.data is None and tensor.root is tensor
+        return tensor not in self._spans and tensor.data is None and tensor.root is tensor
 
     def _place(self, tensor: Tensor) -> None:
         if self._needs_place(tensor):
             pool = self._pools[self._types.get(tensor, 0)]
-            self.spans[tensor] = self._owned[tensor] = pool.take(tensor.nbytes)
+            self._spans[tensor] = self._owned[tensor] = pool.take(tensor.nbytes)
 
     def _overwrite_a_source(self, node: Node) -> None:
         """Put the first result on the first source that allows it, if any does."""
@@ -61,7 +63,7 @@ class Lifetimes:
             ):
                 # The root keeps only the excess, and gives that back when it dies at this node.
                 span, self._owned[root] = self._owned[root].split(result.nbytes)
-                self.spans[result] = self._owned[result] = span
+                self._spans[result] = self._owned[result] = span
                 return
 
     def _release_sources(self, node: Node) -> None:
