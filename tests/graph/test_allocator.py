@@ -174,6 +174,7 @@ class TestRetainedCapacity:
         [
             pytest.param([16, 16], [12, 12], [16, 16], id="a graph that fits changes nothing"),
             pytest.param([16, 16], [12], [16, 16], id="spare chunks stay"),
+            pytest.param([16, 16], [16], [16, 16], id="an exact fit is not growth"),
             pytest.param([16, 16], [], [16, 16], id="an unused type keeps its chunks"),
             pytest.param([16, 12], [12, 16], [12, 16], id="growth replaces the whole list"),
             pytest.param([12, 12], [16], [16], id="growth drops spare chunks"),
