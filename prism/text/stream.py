@@ -1,0 +1,60 @@
+"""Turn generated tokens into text that is safe to emit: whole characters, and no stop string."""
+
+import codecs
+from collections.abc import Callable, Sequence
+
+
+class StreamDecoder:
+    """Decodes one sequence a token at a time. Bytes that form no character become U+FFFD."""
+
+    def __init__(self, piece: Callable[[int], bytes], drop_space: bool) -> None:
+        self._piece = piece
+        self._drop_space = drop_space
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def push(self, token: int) -> str:
+        """The characters that `token` completes."""
+        piece = self._piece(token)
+        if self._drop_space and piece:
+            piece, self._drop_space = piece.removeprefix(b" "), False
+        return self._utf8.decode(piece)
+
+    def finish(self) -> str:
+        """What is left of a character that was never completed."""
+        return self._utf8.decode(b"", final=True)
+
+
+class StopMatcher:
+    """Cuts one stream of text at the stop string that starts first, however the text arrives."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.stopped = False
+        self._stops = [stop for stop in stops if stop]
+        self._held = ""
+
+    def push(self, text: str) -> str:
+        """The text that is now known to come before any stop string."""
+        if self.stopped or not self._stops:
+            return "" if self.stopped else text
+        self._held += text
+        return self._release(self._first_unfinished())
+
+    def finish(self) -> str:
+        """The held tail. It can set `stopped`, if a short stop was waiting on a longer one."""
+        return self._release(len(self._held))
+
+    def _first_unfinished(self) -> int:
+        """Where the longest tail starts that more text could turn into a stop string."""
+        for start in range(max(0, len(self._held) - max(map(len, self._stops))), len(self._held)):
+            tail = self._held[start:]
+            if any(stop.startswith(tail) for stop in self._stops):
+                return start
+        return len(self._held)
+
+    def _release(self, end: int) -> str:
+        text = self._held
+        if matches := [start for start in map(text.find, self._stops) if 0 <= start <= end]:
+            self.stopped, self._held = True, ""
+            return text[: min(matches)]
+        self._held = text[end:]
+        return text[:end]
