@@ -1,16 +1,17 @@
 """The time and memory that one run of an untrusted template may take."""
 
+import math
 import sys
 import time
 from collections.abc import Collection, ItemsView, KeysView, ValuesView
 
 from prism.errors import ModelError
 
+# Sizes count characters, roughly as a value would print. Each limit is a fixed allowance plus a
+# share that grows with the input, so that no conversation is too long.
 SECONDS = 5.0
-
-# Sizes count characters, roughly as a value would print. The largest value, and the output, may be
-# a fixed allowance plus a multiple of the input, so that no conversation is too long.
-_ALLOWANCE = 1 << 20
+_SECONDS_PER_CHARACTER = 2e-5
+_LARGEST_VALUE = 1 << 20
 _GROWTH = 16
 _LARGEST_VALUES_HELD = 16
 _ITEM = 8
@@ -23,18 +24,19 @@ class Budget:
     """Measures the values that a template makes, and refuses once they are too much."""
 
     def __init__(self, inputs: object) -> None:
-        self._deadline = time.monotonic() + SECONDS
         self._held: dict[int, tuple[object, int]] = {}
         self._held_size = self._printed = 0
-        self.limit = sys.maxsize
-        self.limit = _ALLOWANCE + _GROWTH * self.measure(inputs)
+        self._limit, self._deadline = sys.maxsize, math.inf
+        size = self.measure(inputs)
+        self._limit = _LARGEST_VALUE + _GROWTH * size
+        self._deadline = time.monotonic() + SECONDS + _SECONDS_PER_CHARACTER * size
 
     def require(self, size: int) -> None:
         """Refuse if a value of `size` is too large, or if time is up."""
-        if size > self.limit:
+        if size > self._limit:
             raise ModelError("the chat template takes too much memory")
         if time.monotonic() > self._deadline:
-            raise ModelError(f"the chat template runs for more than {SECONDS:g} seconds")
+            raise ModelError("the chat template takes too long")
 
     def print(self, value: object) -> None:
         """Count a value towards the output, that of macros and blocks included."""
@@ -64,7 +66,7 @@ class Budget:
         if id(value) not in self._held:
             self._held[id(value)] = (value, size)
             self._held_size += size
-            if self._held_size > 2 * _LARGEST_VALUES_HELD * self.limit:
+            if self._held_size > 2 * _LARGEST_VALUES_HELD * self._limit:
                 self._forget_dropped()
                 self.require(self._held_size // _LARGEST_VALUES_HELD)
         return size

@@ -17,7 +17,7 @@ _CHATML = (
     "{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-_OVERRIDE = "give one with chat_template= or --chat-template-file"
+_OVERRIDE = "give another template with chat_template= or --chat-template-file"
 
 # Follows a reply that is to be continued, to show where the template starts to close it.
 _REPLY_END = str(int.from_bytes(os.urandom(12)))
@@ -95,7 +95,7 @@ class ChatTemplate:
         try:
             return sandbox.render(source, {"bos_token": bos, "eos_token": eos, **context})
         except ModelError as error:
-            raise ModelError(f"{error}; to replace the template, {_OVERRIDE}") from None
+            raise ModelError(f"{error} ({_OVERRIDE})") from None
 
     def _spelling(self, token: int | None) -> str:
         return "" if token is None else self._tokenizer.decode([token], special=True)

@@ -8,7 +8,7 @@ import functools
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from datetime import datetime
 from types import GeneratorType
@@ -38,8 +38,10 @@ _MULTIPLIERS = _FORMATS | {
     *("round", "slice", "to_bytes", "tojson", "translate", "urlize", "wordwrap", "zfill"),
 }
 _SLACK = 64
-# A format field whose width is huge, or comes from an argument.
-_WIDE_FIELD = re.compile(r"[%:).][^\s%{}]{0,6}\d{5}|%[^\sa-z]{0,9}\*|\{[^{}]*\{")
+# A format field that takes its width from an argument.
+_VARIABLE_WIDTH = re.compile(r"%[-+ #\d.]*+\*|\{[^{}]*+\{")
+# Jinja adds these to the keywords of a call, for its own use.
+_SCOPES = ("_loop_vars", "_block_vars")
 
 _budget: ContextVar[Budget] = ContextVar("budget")
 
@@ -95,16 +97,24 @@ class _Environment(ImmutableSandboxedEnvironment):
         }
         filters: dict[str, Callable[..., Any]] = self.filters | {"tojson": _tojson}
         self.filters = {name: _metered(name, function) for name, function in filters.items()}
-        self.filters |= {"made": _made, "printed": _printed, "concatenated": _concatenated}
+        self.filters |= {
+            "made": _made,
+            "printed": _printed,
+            "concatenated": _concatenated,
+            "looped": _looped,
+        }
         self.binop_table = {name: _metered(name, op) for name, op in self.binop_table.items()}
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Jinja hands out `str.format` in a wrapper.
         method = getattr(function, "__wrapped__", function)
         name = getattr(method, "__name__", "")
-        _budget.get().measure(args)
+        options = [value for key, value in kwargs.items() if key not in _SCOPES]
+        for value in (*args, *options):
+            _made(value)  # A macro can nest its arguments, through `varargs`.
         if name in _MULTIPLIERS:
-            args = _check_product(name, (getattr(method, "__self__", None), *args), kwargs)[1:]
+            args = _read_out(args)
+            _check_product(name, [getattr(method, "__self__", None), *args, *options])
         return _made(super().call(context, function, *args, **kwargs))
 
     def unsafe_undefined(self, obj: Any, attribute: str) -> Undefined:
@@ -126,8 +136,8 @@ class _Meter(NodeTransformer):
                 return _filtered(node, "made")
             case nodes.Output():
                 node.nodes = [_filtered(part, "printed") for part in node.nodes]
-            case nodes.For():
-                node.body.insert(0, nodes.ExprStmt(_filtered(nodes.Const(None), "made")))
+            case nodes.For(iter=nodes.Expr() as items):
+                node.iter = _filtered(items, "looped")
         return node
 
 
@@ -163,6 +173,14 @@ def _printed(value: object) -> object:
     return value
 
 
+def _looped(items: Iterable[object] | None) -> Iterator[object]:
+    """The items of a loop. Some templates loop over `tools` even where it is none."""
+    budget = _budget.get()
+    for item in () if items is None else items:
+        budget.require(0)
+        yield item
+
+
 def _concatenated(parts: list[object]) -> object:
     budget = _budget.get()
     budget.require(sum(map(budget.measure, parts)))
@@ -176,27 +194,32 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         if name == "**":
             budget.require(args[1] * int(args[0]).bit_length())
         elif name in _MULTIPLIERS:
-            args = _check_product(name, args, kwargs)
+            args = _read_out(args)
+            _check_product(name, [*args, *kwargs.values()])
         return _made(function(*args, **kwargs))
 
     return metered
 
 
-def _check_product(name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
-    """Refuse a multiplying operation before it runs. Gives `args`, with iterators read out."""
+def _read_out(args: tuple[object, ...]) -> tuple[object, ...]:
+    """Filters such as `map` are lazy, which hides their size."""
+    return tuple(list(arg) if isinstance(arg, GeneratorType) else arg for arg in args)
+
+
+def _check_product(name: str, operands: list[object]) -> None:
+    """Refuse a multiplying operation before it runs."""
+    if all(isinstance(operand, int | float) for operand in operands) and name in ("*", "%"):
+        return
     budget = _budget.get()
-    if all(isinstance(arg, int | float) for arg in args) and name in ("*", "%"):
-        return args
-    is_format = name in _FORMATS
-    if is_format and _WIDE_FIELD.search(str(args[0]).replace("{{", "")):
-        raise ModelError("the chat template formats a field of unbounded width")
-    args = tuple(list(arg) if isinstance(arg, GeneratorType) else arg for arg in args)
-    factors = sorted(
-        abs(operand) if isinstance(operand, int) and not is_format else budget.measure(operand)
-        for operand in (*args, *kwargs.values())
-    )
-    budget.require(max(factors[-1], math.prod(factors[-2:]) // _SLACK))
-    return args
+    if name in _FORMATS:
+        pattern = str(operands[0])
+        if _VARIABLE_WIDTH.search(pattern.replace("{{", "")):
+            raise SecurityError("it formats a field of variable width")
+        widths = map(int, re.findall(r"[1-9]\d{0,17}", pattern))
+        factors = [len(pattern), max([1, *widths, *map(budget.measure, operands[1:])])]
+    else:
+        factors = sorted(abs(x) if isinstance(x, int) else budget.measure(x) for x in operands)
+    budget.require(max(*factors, math.prod(factors[-2:]) // _SLACK))
 
 
 def _tojson(

@@ -3,6 +3,7 @@
 from prism.errors import ModelError, RequestError
 from prism.gguf import Metadata
 from prism.text.vocabulary import Kind, Vocabulary, stored_bytes
+from prism.text.words import encode_by_word, may_span_cut
 
 _SPACE = "▁"
 _BYTES = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
@@ -20,6 +21,7 @@ class SentencePiece:
         from sentencepiece import SentencePieceProcessor
 
         self.adds_space = metadata.flag("tokenizer.ggml.add_space_prefix", True)
+        self._needs_whole_text = may_span_cut("\0".join(vocabulary.entries).replace(_SPACE, " "))
         self._no_token = len(vocabulary.entries)
         marked_unknown = min(vocabulary.spellings(Kind.UNKNOWN).values(), default=None)
         self._unknown = vocabulary.token("unknown", marked_unknown)
@@ -29,6 +31,10 @@ class SentencePiece:
             raise ModelError(f"the SentencePiece vocabulary is damaged: {error}") from None
 
     def encode(self, text: str) -> list[int]:
+        text = " " + text if self.adds_space else text
+        return self._encode(text) if self._needs_whole_text else encode_by_word(self._encode, text)
+
+    def _encode(self, text: str) -> list[int]:
         tokens: list[int] = self._processor.encode(text)
         if self._no_token not in tokens:
             return tokens
@@ -49,10 +55,7 @@ class SentencePiece:
         kinds = (*_TEXT_KINDS, Kind.BYTE) if has_bytes else _TEXT_KINDS
         model = ModelProto(
             trainer_spec={"model_type": "BPE", "byte_fallback": has_bytes},
-            normalizer_spec={
-                "add_dummy_prefix": self.adds_space,
-                "remove_extra_whitespaces": False,
-            },
+            normalizer_spec={"add_dummy_prefix": False, "remove_extra_whitespaces": False},
         )
         taken = {""}
         scores = vocabulary.column("scores", 0).tolist()

@@ -76,7 +76,7 @@ _DEEPSEEK_V3 = (
 _LLAMA3 = Split((_GPT4,), takes_whole_words=True, adds_bos=True)
 _FAMILIES = {
     "default": Split((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
-    "falcon": Split((r"[\p{P}$+<=>^~|`]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
+    "falcon": Split((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]+", "[0-9]{3}")),
     "gpt-2 phi-2 gigachat a.x-4.0 mellum exaone4 jais trillion granite-docling": Split((_GPT2,)),
     "mpt olmo": Split((_GPT2,), composes=True),
     "smollm starcoder refact codeshell exaone minerva-7b mellum2": Split((_DIGIT, _GPT2)),

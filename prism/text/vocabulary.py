@@ -1,6 +1,5 @@
 """A file's tokens: how each is spelled, what kind it is, and which of them end a reply."""
 
-from collections.abc import Sequence
 from enum import IntEnum
 
 import numpy as np
@@ -46,7 +45,7 @@ class Vocabulary:
 
     def __init__(self, metadata: Metadata) -> None:
         self._metadata = metadata
-        self.entries: Sequence[str] = metadata.texts("tokenizer.ggml.tokens", ())
+        self.entries: list[str] = metadata.texts("tokenizer.ggml.tokens", [])
         self.kinds: list[int] = self.column("token_type", Kind.NORMAL).astype(int).tolist()
 
         ends = {token: entry for token, entry in enumerate(self.entries) if entry in _END_SPELLINGS}

@@ -45,3 +45,31 @@ def tiny_vocabulary() -> dict:
         "tokenizer.ggml.add_bos_token": False,
         "tokenizer.chat_template": CHATML,
     }
+
+
+def with_tokens(metadata: dict, kind: int, *entries: str) -> dict:
+    """`metadata` with more tokens at its end."""
+    added = {"tokens": entries, "token_type": [kind] * len(entries), "scores": [0.0] * len(entries)}
+    columns = {f"tokenizer.ggml.{name}": values for name, values in added.items()}
+    return metadata | {
+        key: [*metadata[key], *values] for key, values in columns.items() if key in metadata
+    }
+
+
+def sentence_piece_vocabulary(byte_tokens: bool = True) -> dict:
+    """A few SentencePiece entries after <unk>, <s> and </s>. Earlier ones merge first."""
+    words = ["bc", "ab", "▁a", "▁▁", "▁abc", "▁", "a", "b", "c"]
+    metadata = {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": ["<unk>", "<s>", "</s>", *words],
+        "tokenizer.ggml.token_type": [UNKNOWN, CONTROL, CONTROL, *[NORMAL] * len(words)],
+        "tokenizer.ggml.scores": [-float(rank) for rank in range(3 + len(words))],
+    }
+    entries = [f"<0x{byte:02X}>" for byte in range(256)] if byte_tokens else []
+    return with_tokens(metadata, BYTE, *entries)
+
+
+def configured(metadata: dict, **settings: object) -> dict:
+    """`metadata` with some `tokenizer.ggml` keys set. None removes one."""
+    merged = metadata | {f"tokenizer.ggml.{name}": value for name, value in settings.items()}
+    return {key: value for key, value in merged.items() if value is not None}
