@@ -1,0 +1,155 @@
+"""Turns what the user typed into a GGUF file.
+
+Opening a local or cached model must stay quick, so the hub and the converter are imported only
+when there is work for them.
+"""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+from prism.conversion import store
+from prism.conversion.layout import CONFIG, WEIGHTS, WEIGHTS_INDEX, is_checkpoint_file
+from prism.errors import ModelError, RequestError
+from prism.gguf.variants import default_variant, gguf_variants
+from prism.progress import Progress, silent
+
+if TYPE_CHECKING:
+    from prism.gguf.hub import HubRepo
+
+TYPES = ("Q8_0", "F16", "BF16", "F32")
+DEFAULT_TYPE = "Q8_0"
+_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+
+def resolve(model: str | os.PathLike[str], progress: Progress = silent) -> Path:
+    """The GGUF file for a path, a checkpoint folder or `owner/repo`, made or fetched if need be.
+
+    The last two take a suffix that names a quantisation, as in `owner/repo:Q4_K_M`.
+    """
+    source, label = os.fspath(model), ""
+    if ":" in source and not _exists(source):
+        source, _, label = source.rpartition(":")
+    if _exists(source) and Path(source).is_dir():
+        return _resolve_folder(Path(source).resolve(), _checked(label or DEFAULT_TYPE), progress)
+    if _exists(os.fspath(model)):
+        return Path(model)
+    if path := store.find(source, label):
+        return path
+    return _resolve_repository(_open_repository(model, source), label, progress)
+
+
+def convert(
+    source: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    type: str = DEFAULT_TYPE,
+    progress: Progress = silent,
+) -> Path:
+    """Write a checkpoint folder or `owner/repo` as the GGUF file `out`, whole or not at all."""
+    type, out, name = _checked(type), Path(out), os.fspath(source)
+    checkpoint = Path(name) if _exists(name) else _open_repository(source, name)
+    if isinstance(checkpoint, Path):
+        inputs = _checkpoint_files(checkpoint)
+        if _exists(os.fspath(out)) and any(map(out.samefile, inputs)):
+            raise RequestError(f"{out} is part of the checkpoint. Write to another file.")
+    try:
+        if out.is_dir():
+            raise RequestError(f"{out} is a folder. Name the file to write, such as model.gguf.")
+        _convert(checkpoint, out, type, f"Converting to {type}", progress)
+    except OSError as error:
+        raise ModelError(f"Cannot write {out}: {error.strerror}.") from error
+    return out
+
+
+def _resolve_folder(folder: Path, type: str, progress: Progress) -> Path:
+    stats = [(path.name, path.stat()) for path in _checkpoint_files(folder)]
+    state = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
+    fingerprint = hashlib.sha256(ascii(state).encode()).hexdigest()
+    return _cached_conversion(folder, str(folder), type, progress, fingerprint=fingerprint)
+
+
+def _resolve_repository(repo: "HubRepo", label: str, progress: Progress) -> Path:
+    variants = gguf_variants(repo.files)
+    has_checkpoint = CONFIG in repo.files and (WEIGHTS in repo.files or WEIGHTS_INDEX in repo.files)
+    labels = {known.lower(): known for known in (*(TYPES if has_checkpoint else ()), *variants)}
+    if not labels:
+        raise ModelError(f"{repo.name} holds neither a GGUF model nor a safetensors checkpoint.")
+
+    default = default_variant(variants) or (DEFAULT_TYPE if has_checkpoint else None)
+    chosen = labels.get(label.lower()) if label else default
+    if chosen is None:
+        raise ModelError(
+            f"{repo.name} has no {repr(label) if label else 'default'} model. "
+            f"Use {repo.name}:NAME with one of {', '.join(map(repr, labels.values()))}."
+        )
+    if chosen not in variants:
+        return _cached_conversion(repo, repo.name, chosen, progress, default=default)
+    files = variants[chosen]
+    manifest = store.Manifest(repo.name, chosen, "download", files, is_default=chosen == default)
+    return store.find_or_make(manifest, lambda folder: repo.download(files, folder, progress))
+
+
+def _cached_conversion(
+    checkpoint: "Path | HubRepo",
+    source: str,
+    type: str,
+    progress: Progress,
+    default: str | None = DEFAULT_TYPE,
+    fingerprint: str = "",
+) -> Path:
+    file = f"{Path(source).name}-{type}.gguf"
+    hint = " (add :F16 to the name to keep full precision)" if type == "Q8_0" else ""
+    stage = f"Converting once to a cached {type}{hint}"
+    manifest = store.Manifest(source, type, "conversion", [file], type == default, fingerprint)
+    return store.find_or_make(
+        manifest, lambda folder: _convert(checkpoint, folder / file, type, stage, progress)
+    )
+
+
+def _convert(
+    checkpoint: "Path | HubRepo", out: Path, type: str, stage: str, progress: Progress
+) -> None:
+    from prism.conversion.converter import download_checkpoint, write_gguf
+
+    with TemporaryDirectory(prefix=".prism-", dir=out.parent) as scratch:
+        if not isinstance(checkpoint, Path):
+            checkpoint = download_checkpoint(checkpoint, Path(scratch), progress)
+        draft = Path(scratch, ".draft")
+        write_gguf(checkpoint, draft, type, stage, progress)
+        draft.replace(out)
+
+
+def _open_repository(typed: str | os.PathLike[str], name: str) -> "HubRepo":
+    """Anything that looks more like a mistyped path is not sent to the hub."""
+    text = os.fspath(typed)
+    if not isinstance(typed, str) or not _REPOSITORY.fullmatch(name) or text.endswith(".gguf"):
+        raise ModelError(f"No such file or folder: {text!r}.")
+    if _exists(owner := name.partition("/")[0]):
+        raise ModelError(
+            f"No such file or folder: {text!r}. It counts as a path and not as a model on the "
+            f"hub, because {owner!r} exists in the current folder."
+        )
+    from prism.gguf.hub import HubRepo
+
+    return HubRepo(name)
+
+
+def _checkpoint_files(folder: Path) -> list[Path]:
+    if not _exists(os.fspath(folder / CONFIG)):
+        raise ModelError(f"{folder} is not a checkpoint, which is a directory that has a {CONFIG}.")
+    paths = sorted([*folder.glob("*"), *folder.glob("*/*.jinja")])
+    names = {path: path.relative_to(folder).as_posix() for path in paths if path.is_file()}
+    return [path for path, name in names.items() if is_checkpoint_file(name)]
+
+
+def _checked(type: str) -> str:
+    if type.upper() not in TYPES:
+        raise RequestError(f"A checkpoint converts to {', '.join(TYPES)}, but not to {type!r}.")
+    return type.upper()
+
+
+def _exists(path: str) -> bool:
+    return os.path.exists(path)  # noqa: PTH110 (Path takes "" for ".", and raises on long names)
