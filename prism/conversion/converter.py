@@ -1,6 +1,7 @@
 """Writes a checkpoint as a GGUF file, a slice of a tensor at a time."""
 
 import math
+import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -156,5 +157,7 @@ def _write_header(writer: gguf.GGUFWriter, path: Path) -> None:
         writer.write_header_to_file(path)
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
+    except (struct.error, OverflowError, ValueError) as error:
+        raise ModelError(f"A setting of the checkpoint does not fit in GGUF: {error}") from error
     finally:
         writer.close()

@@ -1,7 +1,7 @@
 """The model families that can be converted.
 
 A family is a function that writes a config's settings as GGUF metadata and returns the recipe for
-its tensors. Defaults are those of `transformers`.
+its tensors.
 """
 
 from collections.abc import Callable, Collection
@@ -57,7 +57,7 @@ def plan_conversion(config: Metadata) -> tuple[GGUFWriter, Recipe]:
         raise unsupported(f"{kind!r} checkpoints, only {', '.join(_FAMILIES)}")
     if "quantization_config" in config:
         raise unsupported("a checkpoint that is already quantised")
-    if "AutoModelForCausalLM" in config.get("auto_map", ()):
+    if "AutoModelForCausalLM" in str(config.get("auto_map")):
         raise unsupported("a checkpoint that brings its own model code")
     architecture, family = _FAMILIES[kind]
     writer = GGUFWriter(None, architecture)
@@ -74,7 +74,8 @@ def _decoder(
 ) -> Recipe:
     """The layout that Llama began and the other families vary."""
     require(config, hidden_act="silu", is_causal=True, use_bidirectional_attention=False)
-    layers, vocabulary = _size(config, "num_hidden_layers"), _size(config, "vocab_size")
+    layers = _size(config, "num_hidden_layers", most=1 << 12)
+    vocabulary = _size(config, "vocab_size")
     width, hidden = _size(config, "hidden_size"), _size(config, "intermediate_size")
     heads = _size(config, "num_attention_heads")
     kv_heads = _size(config, "num_key_value_heads", heads)
@@ -130,8 +131,8 @@ def _interleave_halves(rows: NDArray[Any], head: int) -> NDArray[Any]:
     return halves.swapaxes(1, 2).reshape(rows.shape)
 
 
-def _size(config: Metadata, key: str, default: int | None = None) -> int:
+def _size(config: Metadata, key: str, default: int | None = None, most: int = 1 << 31) -> int:
     size = config.integer(key) if default is None else config.integer(key, default)
-    if not 0 < size < 1 << 32:
+    if not 0 < size <= most:
         raise ModelError(f"The model's setting {key!r} cannot be {size}.")
     return size

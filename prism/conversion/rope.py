@@ -4,6 +4,7 @@ import numpy as np
 from gguf import GGUFWriter, RopeScalingType
 
 from prism.conversion.checkpoint import as_settings, require, unsupported
+from prism.errors import ModelError
 from prism.formats.fields import Floats
 from prism.gguf import Metadata
 
@@ -21,6 +22,8 @@ def write_rope(config: Metadata, writer: GGUFWriter, head: int) -> dict[str, Flo
     rope = as_settings({**config, **as_settings(nested)})
     require(rope, partial_rotary_factor=1, rope_interleaved=False, mrope_section=None)
     base = rope.real("rope_theta", 10000.0)
+    if not (base > 0 and rope.real("factor", 1.0) > 0):
+        raise ModelError("The model's 'rope_theta' and rope scaling 'factor' must be positive.")
     writer.add_rope_dimension_count(head)
     writer.add_rope_freq_base(base)
 

@@ -94,7 +94,7 @@ def cached_models() -> list[CachedModel]:
 
 
 def remove_model(name: str) -> None:
-    """Delete a model from the cache, by a name that `cached_models` lists or `resolve` took."""
+    """Delete a model from the cache, by its listed name. Without a suffix, the default one."""
     source, _, label = name.rpartition(":")
     folders = [
         folder

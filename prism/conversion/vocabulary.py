@@ -1,5 +1,6 @@
 """Writes a checkpoint's tokenizer and chat templates as GGUF metadata."""
 
+import logging
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,6 +13,9 @@ from prism.conversion.checkpoint import as_settings, read_json, reading, require
 from prism.conversion.splits import identify_split
 from prism.errors import ModelError
 from prism.text.splits import SPLITS
+
+# With no handler, the package's remarks on sentence pairs, which we never use, go to stderr.
+logging.getLogger("gguf.vocab").addHandler(logging.NullHandler())
 
 Json = Mapping[str, Any]
 
