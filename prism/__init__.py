@@ -1,6 +1,55 @@
-"""Run GGUF language models on a CPU."""
+"""Run GGUF language models on a CPU.
 
-from prism.errors import PrismError, PrismWarning
+with prism.load("HuggingFaceTB/SmolLM2-360M-Instruct") as model:
+    print(model.chat([{"role": "user", "content": "Hello"}]).text)
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from prism.errors import ModelError, PrismError, PrismWarning, RequestError
+
+if TYPE_CHECKING:
+    from prism.conversion import CachedModel, cached_models, convert, remove_model
+    from prism.engine.options import Options
+    from prism.engine.results import Completion, Piece, Usage
+    from prism.inspection import Inspection, inspect, load_tokenizer
+    from prism.model import Model, load
+    from prism.text import Tokenizer
 
 __version__ = "0.1.0"
-__all__ = ["PrismError", "PrismWarning"]
+__all__ = [
+    "CachedModel",
+    "Completion",
+    "Inspection",
+    "Model",
+    "ModelError",
+    "Options",
+    "Piece",
+    "PrismError",
+    "PrismWarning",
+    "RequestError",
+    "Tokenizer",
+    "Usage",
+    "cached_models",
+    "convert",
+    "inspect",
+    "load",
+    "load_tokenizer",
+    "remove_model",
+]
+
+# Lightest first. Each is imported only when a name is needed, so `prism --help` is quick.
+_HOMES = ("conversion", "inspection", "engine.results", "model")
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for home in _HOMES:
+            if hasattr(module := import_module(f"prism.{home}"), name):
+                return getattr(module, name)
+    raise AttributeError(f"module 'prism' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 Progress: TypeAlias = Callable[[str, int, int], None]
-"""Called with a stage's description, the work done and the total. It ends on done == total."""
+"""Called with a stage's description, the work done, and the total or 0 while that is unknown."""
 
 
 def silent(stage: str, done: int, total: int) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from prism.formats.fields import Bytes, Floats, Integers, Reals
+from prism.formats.fields import Bytes, Floats, Integers, Planes, Reals
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,11 @@ class Format(ElementType, ABC):
     @abstractmethod
     def decode_blocks(self, blocks: Bytes) -> Floats: ...
 
+    @property
+    @abstractmethod
+    def planes(self) -> Planes:
+        """Every bit field of a block."""
+
 
 @dataclass(frozen=True, repr=False)
 class FloatFormat(Format):
@@ -47,17 +52,25 @@ class FloatFormat(Format):
     def decode_blocks(self, blocks: Bytes) -> Floats:
         return self.value.read(blocks, 1)
 
+    @property
+    def planes(self) -> Planes:
+        return self.value.planes
+
 
 @dataclass(frozen=True)
 class Scale:
-    """A real number for the whole block, times an optional number for each of its groups."""
+    """A number for the whole block, or one for each of its groups, or their product."""
 
-    block: Reals
-    groups: Integers | None = None
+    block: Reals | None = None
+    groups: Integers | Reals | None = None
 
     def read(self, blocks: Bytes, groups: int) -> Floats:
-        scale = self.block.read(blocks, 1)
+        scale = self.block.read(blocks, 1) if self.block else np.ones(1, np.float32)
         return scale * self.groups.read(blocks, groups) if self.groups else scale
+
+    @property
+    def planes(self) -> Planes:
+        return tuple(plane for part in (self.block, self.groups) if part for plane in part.planes)
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,3 +89,7 @@ class BlockFormat(Format):
         if self.minimum:
             values -= self.minimum.read(blocks, groups)[..., np.newaxis]
         return values
+
+    @property
+    def planes(self) -> Planes:
+        return self.codes.planes + self.scale.planes + (self.minimum or Scale()).planes

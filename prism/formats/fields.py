@@ -44,7 +44,8 @@ class Bits:
         for more in range(1, (int(shift.max()) + self.width + 7) // 8):
             following = np.minimum(byte + more, blocks.shape[1] - 1)
             word |= blocks[:, following].astype(np.uint32) << 8 * more
-        return (word >> shift.astype(np.uint32)) & np.uint32((1 << self.width) - 1)
+        word >>= shift.astype(np.uint32)
+        return word & np.uint32((1 << self.width) - 1)
 
 
 def strided(offset: int, width: int, stride: int) -> Bits:

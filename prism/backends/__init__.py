@@ -1,0 +1,1 @@
+"""What runs a graph: the NumPy reference, and the CPU backend."""

@@ -1,0 +1,336 @@
+"""Causal attention on pages of 16-bit integers.
+
+Each query, key and value is scaled to a Euclidean length of 32767, and each chunk's probabilities
+to a sum of 32767. No dot product can then overflow 32 bits, the error is about float16's, and the
+multiplier does twice the work that it does on floats.
+
+A query and one chunk of keys give a summary: a peak score, a sum of weights, and the weighted sum
+of values. Summaries fold in the order of their chunks, whichever thread made them.
+"""
+
+import math
+from collections.abc import Callable
+
+from prism.backends.cpu.kernels import simd
+from prism.backends.cpu.kernels.atomics import atomic_add, atomic_swap
+from prism.backends.cpu.kernels.maths import (
+    LANES,
+    LOG2_E,
+    TINY,
+    exp2,
+    fold,
+    larger,
+    round_to_integer,
+)
+from prism.backends.cpu.kernels.rows import map_rows, reduce_row
+from prism.backends.cpu.kernels.staging import (
+    F32,
+    I16,
+    I32,
+    Operand,
+    Value,
+    Variable,
+    call,
+    inlined,
+    lanewise,
+    load,
+    load_integer,
+    loop,
+    prefetch,
+    read,
+    record_bytes,
+    select,
+    spans,
+    splat,
+    staged,
+    store,
+    when,
+)
+from prism.backends.cpu.operands import ATTENTION_ROWS, CHUNK, Attend, Block, Heads, Store
+from prism.backends.interface import PAGE
+
+Kernel = Callable[[int, int, int], None]
+BLOCK_BYTES = record_bytes(Block)
+FULL_SCALE = 32767.0
+KEY_STRIDE = 4 * PAGE
+SCORE_STRIDE = 4 * CHUNK
+# A summary, a running total and a query each have a header of these floats before their vector.
+PEAK, WEIGHT, SCALE, HEADER = 0, 4, 8, 64
+
+
+def _narrow(row: Operand, width: Operand, out: Operand) -> Value:
+    """Writes a row as 16-bit integers, padded with zeros to whole vectors. Returns its scale."""
+    length = lanewise("sqrt", reduce_row(row, width, lambda total, x: simd.fma(x, x, total)))
+    factor = FULL_SCALE / larger(length, TINY)
+    for index, mask in spans(width, LANES):
+        codes = round_to_integer(load(F32, row + 4 * index, LANES, mask), factor)
+        store(out + 2 * index, codes.to(I16))
+    return length * (1 / FULL_SCALE)
+
+
+@staged
+def _store_token(op: Store, row: Value, head: Value, slot: Value, scratch: Value) -> None:
+    """Keys lie as [pair of dimensions, position], and values as [pair of positions, dimension]."""
+    heads = op.heads
+    scale = _narrow(op.key + 4 * row * heads.key_width, heads.key_width, scratch)
+    store(head + heads.key_scales + 4 * slot, scale)
+    for pair in loop(splat(heads.key_width + 1) // 2):
+        store(head + pair * KEY_STRIDE + 4 * slot, load(I32, scratch + 4 * pair))
+
+    scale = _narrow(op.value + 4 * row * heads.value_width, heads.value_width, scratch)
+    store(head + heads.value_scales + 4 * slot, scale)
+    pairs = head + heads.values + slot // 2 * heads.value_stride
+    for index in loop(heads.value_width, step=16):
+        new = load(I16, scratch + 2 * index, 16).to(I32, signed=False)
+        earlier = load(I32, pairs + 4 * index, 16) & 0xFFFF
+        store(pairs + 4 * index, select((slot & 1).equals(1), earlier | new << 16, new))
+
+
+@inlined
+def _head_in_page(heads: Heads, block: Block, head: int, position: int) -> int:
+    page = load_integer(block.pages + 8 * (position // PAGE))
+    return page + heads.start + head * heads.head_bytes
+
+
+def remember() -> Kernel:
+    def kernel(operands: int, item: int, scratch: int) -> None:
+        op = read(Store, operands)
+        head, index = divmod(item, load_integer(op.units))
+        block = read(Block, op.blocks + index * BLOCK_BYTES)
+        destination = _head_in_page(op.heads, block, head, block.position)
+        for token in range(block.tokens):
+            row = (block.row + token) * op.heads.kv_heads + head
+            _store_token(op, row, destination, (block.position + token) % PAGE, scratch)
+
+    return kernel
+
+
+@staged
+def _multiply(
+    rows: Value,
+    left: Value,
+    left_stride: Value,
+    right: Value,
+    right_stride: Value,
+    steps: Value,
+    out: Value,
+    out_stride: Value,
+    accumulate: Value,
+    ahead: Value,
+) -> None:
+    """Up to six rows of integer pairs, times `steps` rows of pairs that lie `right_stride` apart.
+
+    Meanwhile the same amount is fetched from `ahead`, where the next call will read.
+    """
+    isa = simd.isa()
+    widest = isa.lanes * isa.registers // 8 // (2 if isa.lanes == 4 else 1)
+
+    def tile(count: int, column: Value, lanes: int) -> None:
+        places = [out + row * out_stride + column for row in range(count)]
+        totals = [Variable(splat(0, lanes, I32)) for _ in places]
+        with when(accumulate):
+            for total, place in zip(totals, places, strict=True):
+                total.set(load(I32, place, lanes))
+        for step in loop(steps):
+            offset = step * right_stride + column
+            for line in range(0, 4 * lanes, 64):
+                prefetch(ahead + offset + line, level=2)
+            pairs = load(I32, right + offset, lanes)
+            for row, total in enumerate(totals):
+                pair = load(I32, left + row * left_stride + 4 * step)
+                total.set(simd.dot_shorts(total.get(), pairs, pair))
+        for total, place in zip(totals, places, strict=True):
+            store(place, total.get())
+
+    whole = right_stride & -(4 * widest)
+    for count in range(1, ATTENTION_ROWS + 1):
+        with when(rows.equals(count)):
+            for column in loop(whole, step=4 * widest):
+                tile(count, column, widest)
+            if widest > 16:
+                for column in loop(right_stride, start=whole, step=4 * 16):
+                    tile(count, column, 16)
+
+
+@staged
+def _start(op: Attend, row: Value, query: Value, total: Value) -> None:
+    width = op.heads.key_width
+    scale = _narrow(op.query + 4 * row * width, width, query + HEADER)
+    store(query + SCALE, scale * op.scale * LOG2_E)
+    store(total + PEAK, splat(-math.inf, kind=F32))
+    store(total + WEIGHT, splat(0, kind=F32))
+    for offset in loop(op.heads.value_stride, step=64):
+        store(total + HEADER + offset, splat(0, 16, F32))
+
+
+@staged
+def _weigh(
+    heads: Heads,
+    pages: Value,
+    offset: Value,
+    query: Value,
+    scores: Value,
+    seen: Value,
+    padded: Value,
+    summary: Value,
+) -> None:
+    """Turns a row's first `seen` scores into 16-bit weights, in place, and zeros up to `padded`."""
+
+    def scales(part: Operand, index: Value) -> Value:
+        page = load_integer(pages + 8 * (index // PAGE))
+        return load(F32, page + offset + part + 4 * (index % PAGE), LANES)
+
+    def masked(x: Value, mask: Value | None, otherwise: float) -> Value:
+        return x if mask is None else select(mask, x, otherwise)
+
+    peaks, factor = Variable(splat(-math.inf, LANES, F32)), load(F32, query + SCALE)
+    for index, mask in spans(seen, LANES):
+        x = load(I32, scores + 4 * index, LANES).to(F32) * scales(heads.key_scales, index)
+        store(scores + 4 * index, x)
+        peaks.set(larger(masked(x, mask, -math.inf), peaks.get()))
+    peak = fold(peaks.get(), larger) * factor
+
+    weights, masses = (Variable(splat(0, LANES, F32)) for _ in range(2))
+    for index, mask in spans(seen, LANES):
+        weight = masked(exp2(load(F32, scores + 4 * index, LANES) * factor - peak), mask, 0.0)
+        mass = masked(weight * scales(heads.value_scales, index), mask, 0.0)
+        store(scores + 4 * index, mass)
+        weights.set(weights.get() + weight)
+        masses.set(masses.get() + mass)
+    mass = fold(masses.get())
+
+    factor = FULL_SCALE / larger(mass, TINY)
+    for index in loop(padded, step=LANES):
+        codes = round_to_integer(load(F32, scores + 4 * index, LANES), factor).to(I16)
+        store(scores + 2 * index, select(index < seen, codes, 0))
+    store(summary + PEAK, peak)
+    store(summary + WEIGHT, fold(weights.get()))
+    store(summary + SCALE, mass * (1 / FULL_SCALE))
+
+
+@staged
+def _fold(heads: Heads, total: Value, summary: Value) -> None:
+    old, new = load(F32, total + PEAK), load(F32, summary + PEAK)
+    peak = larger(new, old)
+    keep, take = exp2(old - peak), exp2(new - peak)
+    store(total + PEAK, peak)
+    weight = load(F32, total + WEIGHT) * keep + load(F32, summary + WEIGHT) * take
+    store(total + WEIGHT, weight)
+    scale = take * load(F32, summary + SCALE)
+    for offset in loop(HEADER + heads.value_stride, start=HEADER, step=64):
+        values = load(I32, summary + offset, 16).to(F32) * scale
+        store(total + offset, simd.fma(load(F32, total + offset, 16), keep, values))
+
+
+@staged
+def _average(heads: Heads, total: Value) -> None:
+    share = 1.0 / load(F32, total + WEIGHT)
+    map_rows(total + HEADER, heads.value_width, lambda x: x * share, total + HEADER)
+
+
+@inlined
+def _summarise(
+    op: Attend,
+    block: Block,
+    head: int,
+    start: int,
+    first: int,
+    rows: int,
+    queries: int,
+    scores: int,
+    summaries: int,
+) -> None:
+    """For `rows` queries from `first` on, and the chunk at position `start`."""
+    heads = op.heads
+    visible = min(CHUNK, block.position + (first + rows - 1) // op.group + 1 - start)
+    pages = (visible + PAGE - 1) // PAGE
+    last = block.position + block.tokens - 1
+    # First each page's keys and then each page's values, so the next piece is always known.
+    ahead = _head_in_page(heads, block, head, start)
+    for piece in range(2 * pages):
+        right, page = ahead, piece % pages
+        following = start + (piece + 1) % pages * PAGE if piece + 1 < 2 * pages else start + CHUNK
+        ahead = _head_in_page(heads, block, head, min(following, last))
+        ahead += heads.values if pages <= piece + 1 < 2 * pages else 0
+
+        if piece == pages:
+            table, offset = block.pages + 8 * (start // PAGE), heads.start + head * heads.head_bytes
+            for row in range(rows):
+                seen = min(CHUNK, block.position + (first + row) // op.group + 1 - start)
+                query, summary = queries + row * op.query_stride, summaries + row * op.summary_bytes
+                row_scores = scores + row * SCORE_STRIDE
+                _weigh(heads, table, offset, query, row_scores, seen, visible, summary)
+        if piece < pages:
+            left, left_stride, right_stride = queries + HEADER, op.query_stride, KEY_STRIDE
+            steps, out, out_stride = (
+                (heads.key_width + 1) // 2,
+                scores + 4 * PAGE * page,
+                SCORE_STRIDE,
+            )
+        else:
+            left, left_stride = scores + 2 * PAGE * page, SCORE_STRIDE
+            right_stride, steps = heads.value_stride, (min(PAGE, visible - PAGE * page) + 1) // 2
+            out, out_stride = summaries + HEADER, op.summary_bytes
+        more = piece > pages
+        _multiply(rows, left, left_stride, right, right_stride, steps, out, out_stride, more, ahead)
+
+
+def attend() -> Kernel:
+    def kernel(operands: int, item: int, scratch: int) -> None:
+        """One block's queries that share one key head, for all its chunks or for one of them."""
+        op = read(Attend, operands)
+        heads, size, splits = op.heads, op.summary_bytes, load_integer(op.splits)
+        head, part = divmod(item, load_integer(op.units))
+        index, split = divmod(part, splits)
+        block = read(Block, op.blocks + index * BLOCK_BYTES)
+        chunks, rows = block.position // CHUNK + 1, block.tokens * op.group
+        if split >= chunks:
+            return
+
+        scores = scratch
+        local = scores + ATTENTION_ROWS * SCORE_STRIDE
+        totals = local + ATTENTION_ROWS * size
+        queries = totals + rows * size
+        for row in range(rows):
+            token, member = divmod(row, op.group)
+            source = ((block.row + token) * heads.kv_heads + head) * op.group + member
+            _start(op, source, queries + row * op.query_stride, totals + row * size)
+
+        alone = splits == 1 or chunks == 1
+        earlier_rows = (block.row * heads.kv_heads + head * block.tokens) * op.group
+        shared = op.summaries + earlier_rows * splits * size
+        for chunk in range(split, chunks if alone else split + 1):
+            for first in range(0, rows, ATTENTION_ROWS):
+                count = min(ATTENTION_ROWS, rows - first)
+                summaries = local if alone else shared + (chunk * rows + first) * size
+                tile = queries + first * op.query_stride
+                _summarise(op, block, head, chunk * CHUNK, first, count, tile, scores, summaries)
+                for row in range(count if alone else 0):
+                    _fold(heads, totals + (first + row) * size, local + row * size)
+
+        if not alone:
+            arrivals = op.arrivals + 64 * (index * heads.kv_heads + head)
+            if atomic_add(arrivals, 1) + 1 < chunks:
+                return
+            atomic_swap(arrivals, 0)
+            for summary in range(chunks * rows):
+                _fold(heads, totals + summary % rows * size, shared + summary * size)
+
+        finish, epilogue = op.finish
+        for row in range(rows):
+            token, member = divmod(row, op.group)
+            total, column = totals + row * size, (head * op.group + member) * heads.value_width
+            _average(heads, total)
+            call(
+                finish,
+                epilogue,
+                total + HEADER,
+                0,
+                0,
+                block.row + token,
+                1,
+                column,
+                heads.value_width,
+            )
+
+    return kernel

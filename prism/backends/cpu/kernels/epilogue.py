@@ -1,0 +1,94 @@
+"""The tail that every fused op shares: scale, bias, activation, gate, residual, and the stores."""
+
+from collections.abc import Callable
+
+from prism.backends.cpu.kernels.maths import (
+    LANES,
+    TINY,
+    activate,
+    fold,
+    larger,
+    round_to_integer,
+)
+from prism.backends.cpu.kernels.staging import (
+    F32,
+    I8,
+    I32,
+    Operand,
+    Value,
+    Variable,
+    load,
+    loop,
+    read,
+    select,
+    spans,
+    splat,
+    store,
+    when,
+)
+from prism.backends.cpu.operands import INT8_HALF_SUMS, INT8_SCALE, INT8_SUM, Epilogue
+from prism.graph.fusion import INT8
+from prism.graph.ops import Activation
+
+
+def finish() -> Callable[..., None]:
+    def kernel(
+        operands: Value,
+        values: Value,
+        gates: Value,
+        stride: Value,
+        first_row: Value,
+        rows: Value,
+        first_column: Value,
+        columns: Value,
+    ) -> None:
+        """Finishes a rectangle of the result from `values` and, if given, `gates` like them."""
+        op = read(Epilogue, operands)
+        for index in loop(rows):
+            for offset, mask in spans(columns, LANES):
+                source = index * stride + 4 * offset
+                gate = select(gates > 0, gates + source, 0)
+                x = load(F32, values + source, LANES, mask)
+                _finish(op, x, gate, first_row + index, first_column + offset, mask)
+
+    return kernel
+
+
+def _finish(
+    op: Epilogue, values: Value, gate: Value, row: Value, column: Value, mask: Value | None
+) -> None:
+    x, element = Variable(values), row * op.width + column
+
+    def at(base: Operand, index: Operand) -> Value:
+        return load(F32, base + 4 * index, LANES, mask)
+
+    with when(op.scale):
+        x.set(x.get() * at(op.scale, row % op.scale_lanes * op.width + column))
+    with when(op.bias):
+        x.set(x.get() + at(op.bias, row % op.bias_lanes * op.width + column))
+    for function in Activation:
+        with when(splat(op.activation).equals(function.value)):
+            x.set(activate(x.get(), function))
+    with when(gate):
+        x.set(x.get() * at(gate, 0))
+    with when(op.gate):
+        x.set(x.get() * at(op.gate, element))
+    with when(op.residual):
+        x.set(x.get() + at(op.residual, element))
+    with when(op.result):
+        store(op.result + 4 * element, x.get(), mask)
+    if mask is None:
+        with when(op.int8):
+            _store_int8(op.int8 + element // INT8.weights * INT8.size, x.get())
+
+
+def _store_int8(address: Value, x: Value) -> None:
+    # As integers, NaN is the largest magnitude. So it reaches the scale, and is never lost.
+    largest = fold(x.bits_as(I32) & 0x7FFFFFFF, larger).bits_as(F32)
+    codes = round_to_integer(x, 127.0 / larger(largest, TINY)).to(I8)
+    store(address, codes)
+    store(address + INT8_SCALE, largest * (1 / 127))
+    low, high = (0 - fold(half.to(I32)) for half in (codes[:16], codes[16:]))
+    store(address + INT8_SUM, low + high)
+    store(address + INT8_HALF_SUMS, low)
+    store(address + INT8_HALF_SUMS + 4, high)

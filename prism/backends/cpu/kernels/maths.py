@@ -1,0 +1,66 @@
+"""Reductions and elementary functions on vectors, each with one fixed order of operations."""
+
+import math
+from collections.abc import Callable
+
+from prism.backends.cpu.kernels.simd import fma
+from prism.backends.cpu.kernels.staging import F32, I32, Operand, Value, select, splat
+from prism.graph.ops import Activation
+
+LANES = 32
+"""Of the vectors in row-wise code, on any instruction set. It is one group of `INT8`."""
+LOG2_E = math.log2(math.e)
+TINY = 1e-30
+"""A floor for divisors."""
+
+# Adding this leaves the nearest integer in a float's low bits.
+_ROUNDER = 1.5 * 2**23
+# 2**x on [-0.5, 0.5], lowest power first: a Chebyshev fit, within 2e-7.
+_EXP2 = (1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151272, 0.00132647272)
+
+
+def larger(a: Value, b: Operand) -> Value:
+    """Keeps a NaN in `a`."""
+    return select(a < b, b, a)
+
+
+def smaller(a: Value, b: Operand) -> Value:
+    return select(a > b, b, a)
+
+
+def fold(x: Value, combine: Callable[[Value, Value], Value] = Value.__add__) -> Value:
+    """Combines the lanes by halves."""
+    while x.lanes > 1:
+        x = combine(x[: x.lanes // 2], x[x.lanes // 2 :])
+    return x[0]
+
+
+def round_to_integer(x: Value, factor: Value) -> Value:
+    """The low 22 bits of each lane hold x * factor, rounded to even, in two's complement."""
+    return fma(x, factor, _ROUNDER).bits_as(I32)
+
+
+def exp2(x: Value) -> Value:
+    """Exactly 0 from -127 down, so a mask of -inf leaves nothing. `x` must be at most 127."""
+    x = larger(x, -127.0)
+    shifted = x + (_ROUNDER + 127)
+    fraction = x - (shifted - (_ROUNDER + 127))
+    power = splat(_EXP2[-1], x.lanes, F32)
+    for coefficient in reversed(_EXP2[:-1]):
+        power = fma(power, fraction, coefficient)
+    return power * (shifted.bits_as(I32) << 23).bits_as(F32)
+
+
+def activate(x: Value, function: Activation) -> Value:
+    def one_plus_exp_minus(y: Value) -> Value:
+        return 1.0 + exp2(smaller(y * -LOG2_E, 126.0))
+
+    match function:
+        case Activation.RELU:
+            return larger(x, 0.0)
+        case Activation.GELU:
+            return x / one_plus_exp_minus(x * fma(x * x, 0.044715, 1.0) * math.sqrt(8 / math.pi))
+        case Activation.SILU:
+            return x / one_plus_exp_minus(x)
+        case Activation.SIGMOID:
+            return 1.0 / one_plus_exp_minus(x)

@@ -1,0 +1,73 @@
+"""The instructions that read a weight matrix. Kernels for its type are called by address."""
+
+from collections.abc import Callable
+
+from prism.backends.cpu.kernels.staging import call, inlined, load_index, load_integer, read
+from prism.backends.cpu.operands import PANEL, Lookup, MatMul, Matrix, Pack
+
+Kernel = Callable[[int, int, int], None]
+ROW_BYTES = 4 * PANEL
+SPARE_ROWS = 6
+
+
+@inlined
+def _pack(matrix: Matrix, index: int, destination: int) -> None:
+    rows = matrix.raw + index * PANEL * matrix.row_bytes
+    call(matrix.pack, rows, matrix.row_bytes, matrix.rows - index * PANEL, destination)
+
+
+@inlined
+def _panel(matrix: Matrix, index: int, scratch: int) -> int:
+    if matrix.panels:
+        return matrix.panels + index * matrix.panel_bytes
+    _pack(matrix, index, scratch)
+    return scratch
+
+
+def pack() -> Kernel:
+    def kernel(operands: int, item: int, scratch: int) -> None:
+        op = read(Pack, operands)
+        index = op.first_panel + item
+        _pack(op.matrix, index, op.matrix.panels + index * op.matrix.panel_bytes)
+
+    return kernel
+
+
+def multiply() -> Kernel:
+    def kernel(operands: int, item: int, scratch: int) -> None:
+        """One panel for a run of tokens. Scratch holds two products, a wide panel and a panel."""
+        op = read(MatMul, operands)
+        run, index = divmod(item, (op.weight.rows + PANEL - 1) // PANEL)
+        first = run * op.per_item
+        tokens = min(op.per_item, load_integer(op.units) - first)
+        x = op.x + first * op.x_stride
+        product_bytes = (op.per_item + SPARE_ROWS) * ROW_BYTES
+        wide = scratch + 2 * product_bytes
+
+        for side in range(2 if op.partner.rows else 1):
+            matrix = op.partner if side else op.weight
+            panel, multiply = _panel(matrix, index, wide + op.wide_bytes), matrix.multiply
+            if tokens >= matrix.widen_from:
+                call(matrix.widen, panel, matrix.width, wide)
+                panel, multiply = wide, matrix.multiply_wide
+            out = scratch + side * product_bytes
+            call(multiply, panel, matrix.width, x, op.x_stride, tokens, out)
+
+        gates = scratch + product_bytes if op.partner.rows else 0
+        column = index * PANEL
+        columns = min(PANEL, op.weight.rows - column)
+        finish, epilogue = op.finish
+        call(finish, epilogue, scratch, gates, ROW_BYTES, first, tokens, column, columns)
+
+    return kernel
+
+
+def lookup() -> Kernel:
+    def kernel(operands: int, token: int, scratch: int) -> None:
+        op = read(Lookup, operands)
+        index, row = divmod(load_index(op.ids, token), PANEL)
+        width = op.table.width
+        call(op.table.widen, _panel(op.table, index, scratch + op.wide_bytes), width, scratch)
+        call(op.read_row, scratch, row, width, op.result + 4 * token * width)
+
+    return kernel

@@ -1,0 +1,122 @@
+"""Kernels that change the form of weights: file rows to a panel, to a wide panel, to one row."""
+
+from collections.abc import Callable
+
+from llvmlite import ir
+
+from prism.backends.cpu import panels
+from prism.backends.cpu.kernels import simd
+from prism.backends.cpu.kernels.decoding import BlockReader, locate
+from prism.backends.cpu.kernels.maths import smaller
+from prism.backends.cpu.kernels.staging import (
+    F32,
+    I32,
+    Value,
+    load,
+    loop,
+    prefetch,
+    stack_bytes,
+    store,
+)
+from prism.backends.cpu.operands import PANEL
+from prism.formats import BlockFormat, FloatFormat, Format
+
+Kernel = Callable[..., None]
+
+
+def pack(format: Format) -> Kernel:
+    target = panels.packed(format, simd.isa().unsigned_bytes)
+
+    def kernel(rows: Value, row_bytes: Value, count: Value, panel: Value) -> None:
+        """With fewer rows than a panel, the last one repeats."""
+        for block in loop(row_bytes // format.size):
+            # Hardware does not follow 32 short strides, so fetch the next panel's rows in order.
+            ahead = rows + PANEL * (row_bytes + block * format.size)
+            for line in range(0, PANEL * format.size, 64):
+                prefetch(ahead + line, level=2)
+            destination = panel + block * (PANEL * target.size)
+            interleaved = destination if target is format else stack_bytes(PANEL * format.size)
+            for row in loop(PANEL):
+                source = rows + smaller(row, count - 1) * row_bytes + block * format.size
+                for cell in panels.cells(format):
+                    value = load(ir.IntType(8 * len(cell)), source + cell.start)
+                    store(interleaved + row * len(cell) + PANEL * cell.start, value)
+            if target is not format:
+                _recode(BlockReader(format, interleaved), target, destination)
+
+    return kernel
+
+
+def _recode(reader: BlockReader, target: Format, destination: Value) -> None:
+    source = reader.format
+    assert isinstance(source, BlockFormat)
+    assert isinstance(target, BlockFormat)
+    recoded: dict[range, Value] = {}
+    for old, new in zip(source.codes.planes, target.codes.planes, strict=True):
+        for index in range(source.weights if old != new else 0):
+            cell, shift = locate(target, new, index)
+            bits = reader.raw((old,), index) << shift
+            recoded[cell] = recoded[cell] | bits if cell in recoded else bits
+    if source.codes.signed != target.codes.signed:
+        for index in range(0, source.weights, 4):
+            cell, _ = locate(target, target.codes.planes[0], index)
+            recoded[cell] = reader.cell(cell) ^ 0x80808080
+    for cell in panels.cells(target):
+        value = recoded[cell] if cell in recoded else reader.cell(cell)
+        store(destination + PANEL * cell.start, value.to(ir.IntType(8 * len(cell))))
+
+
+def widen(format: Format) -> Kernel:
+    """From a panel of the packed type `format`."""
+    target = panels.wide(format, simd.isa().unsigned_bytes)
+
+    def kernel(panel: Value, width: Value, wide: Value) -> None:
+        lanes = min(PANEL, 2 * simd.isa().lanes)
+        for block in loop(width // format.weights):
+            address = panel + block * (PANEL * format.size)
+            for line in range(0, PANEL * format.size, 64):
+                prefetch(address + line + 4096)
+            for row in loop(PANEL, step=lanes):
+                start = wide + block * panels.panel_bytes(target, format.weights) + 4 * row
+                _widen_block(BlockReader(format, address, row, lanes), target, start)
+
+    return kernel
+
+
+def _widen_block(reader: BlockReader, target: Format, destination: Value) -> None:
+    format = reader.format
+    if isinstance(format, FloatFormat):
+        store(destination, reader.number(format.value))
+        return
+    assert isinstance(format, BlockFormat)
+    assert isinstance(target, BlockFormat)
+    for index in range(0, format.weights, 4):
+        unit, place = divmod(index, target.weights)
+        block = destination + unit * PANEL * target.size
+        store(block + PANEL * place, reader.quad(index))
+        for old, new in ((format.scale, target.scale), (format.minimum, target.minimum)):
+            if old and new and index % format.group == 0:
+                cell, _ = locate(target, new.planes[0], place // format.group)
+                store(block + PANEL * cell.start, reader.scale(old, index // format.group))
+
+
+def read_row(format: Format) -> Kernel:
+    """From a panel of the wide type `format`."""
+
+    def kernel(panel: Value, row: Value, width: Value, out: Value) -> None:
+        for block in loop(width // format.weights):
+            reader = BlockReader(format, panel + block * (PANEL * format.size), row, lanes=1)
+            destination = out + block * (4 * format.weights)
+            if isinstance(format, FloatFormat):
+                store(destination, reader.number(format.value))
+                continue
+            assert isinstance(format, BlockFormat)
+            for index in range(0, format.weights, 4):
+                codes = reader.quad(index).bits_as(ir.IntType(8)).to(I32, format.codes.signed)
+                group = index // format.group
+                values = (codes - format.codes.zero).to(F32) * reader.scale(format.scale, group)[0]
+                if format.minimum:
+                    values -= reader.scale(format.minimum, group)[0]
+                store(destination + 4 * index, values)
+
+    return kernel

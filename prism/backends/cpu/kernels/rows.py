@@ -1,0 +1,143 @@
+"""Instructions that treat each row alone: the row op, rope, and picking rows."""
+
+import math
+from collections.abc import Callable
+
+from prism.backends.cpu.kernels.maths import LANES, LOG2_E, exp2, fold, larger
+from prism.backends.cpu.kernels.simd import fma
+from prism.backends.cpu.kernels.staging import (
+    F32,
+    Operand,
+    Value,
+    Variable,
+    call,
+    lanewise,
+    load,
+    load_index,
+    load_integer,
+    read,
+    select,
+    spans,
+    splat,
+    staged,
+    store,
+    when,
+)
+from prism.backends.cpu.operands import Rope, Row, Select
+from prism.graph.ops import Norm
+
+Kernel = Callable[[int, int, int], None]
+
+
+def reduce_row(
+    row: Operand,
+    width: Operand,
+    step: Callable[[Value, Value], Value],
+    start: float = 0.0,
+    combine: Callable[[Value, Value], Value] = Value.__add__,
+) -> Value:
+    """Each lane runs `total = step(total, x)` along the row. Then the lanes are combined."""
+    total = Variable(splat(start, LANES, F32))
+    for index, mask in spans(width, LANES):
+        stepped = step(total.get(), load(F32, row + 4 * index, LANES, mask))
+        total.set(stepped if mask is None else select(mask, stepped, total.get()))
+    return fold(total.get(), combine)
+
+
+def map_rows(out: Operand, width: Operand, function: Callable[..., Value], *rows: Operand) -> None:
+    for index, mask in spans(width, LANES):
+        operands = (load(F32, row + 4 * index, LANES, mask) for row in rows)
+        store(out + 4 * index, function(*operands), mask)
+
+
+@staged
+def _add(out: Value, width: Value, a: Value, b: Value) -> None:
+    map_rows(out, width, Value.__add__, a, b)
+
+
+@staged
+def _copy(out: Value, width: Value, row: Value) -> None:
+    map_rows(out, width, lambda x: x, row)
+
+
+@staged
+def _normalise(op: Row, row: Value, out: Value) -> None:
+    kind, count = splat(op.norm), splat(op.width).to(F32)
+    with when(kind.equals(Norm.SOFTMAX.value)):
+        peak = reduce_row(row, op.width, larger, -math.inf, larger)
+        map_rows(out, op.width, lambda x: exp2((x - peak) * LOG2_E), row)
+        share = 1.0 / reduce_row(out, op.width, Value.__add__)
+        map_rows(out, op.width, lambda x: x * share, out)
+    with when(kind.equals(Norm.RMS.value) | kind.equals(Norm.LAYER.value)):
+        centre = Variable(splat(0, kind=F32))
+        with when(kind.equals(Norm.LAYER.value)):
+            centre.set(reduce_row(row, op.width, Value.__add__) / count)
+        mean = centre.get()
+        squares = reduce_row(row, op.width, lambda total, x: fma(x - mean, x - mean, total))
+        factor = 1.0 / lanewise("sqrt", squares / count + op.eps)
+        map_rows(out, op.width, lambda x: (x - mean) * factor, row)
+
+
+def row_op() -> Kernel:
+    def kernel(operands: int, item: int, scratch: int) -> None:
+        op = read(Row, operands)
+        first = item * op.per_item
+        last = min(first + op.per_item, load_integer(op.units))
+        for row in range(first * op.rows_per_token, last * op.rows_per_token):
+            offset = 4 * row * op.width
+            values = op.x + offset
+            if op.addend:
+                total = op.sum + offset if op.sum else scratch
+                _add(total, op.width, values, op.addend + offset)
+                values = total
+            if op.norm:
+                _normalise(op, values, scratch)
+                values = scratch
+            call(op.finish.kernel, op.finish.epilogue, values, 0, 0, row, 1, 0, op.width)
+
+    return kernel
+
+
+@staged
+def _turn(op: Rope, turns: Value, x: Value, out: Value) -> None:
+    """A pair's first sine is stored negated, so both members take the same formula."""
+    width = 2 * splat(op.pairs)
+
+    def turned(index: Value, mask: Value | None, own: Value, other: Value) -> Value:
+        cos, sin = (load(F32, turns + 4 * (index + part), LANES, mask) for part in (0, width))
+        return fma(own, cos, other * sin)
+
+    with when(op.interleaved):
+        for index, mask in spans(width, LANES):
+            own = load(F32, x + 4 * index, LANES, mask)
+            other = own.shuffle([lane ^ 1 for lane in range(LANES)])
+            store(out + 4 * index, turned(index, mask, own, other), mask)
+    with when(splat(op.interleaved).equals(0)):
+        for index, mask in spans(op.pairs, LANES):
+            far = index + op.pairs
+            first, second = (load(F32, x + 4 * place, LANES, mask) for place in (index, far))
+            store(out + 4 * index, turned(index, mask, first, second), mask)
+            store(out + 4 * far, turned(far, mask, second, first), mask)
+    _copy(out + 4 * width, op.width - width, x + 4 * width)
+
+
+def rope() -> Kernel:
+    def kernel(operands: int, item: int, scratch: int) -> None:
+        op = read(Rope, operands)
+        first = item * op.per_item
+        for token in range(first, min(first + op.per_item, load_integer(op.units))):
+            turns = op.turns + load_index(op.positions, token) * 16 * op.pairs
+            for head in range(token * op.heads, (token + 1) * op.heads):
+                offset = 4 * head * op.width
+                _turn(op, turns, op.x + offset, op.result + offset)
+
+    return kernel
+
+
+def pick() -> Kernel:
+    def kernel(operands: int, item: int, scratch: int) -> None:
+        op = read(Select, operands)
+        source = op.x + 4 * load_index(op.rows, item) * op.width
+        _copy(op.result + 4 * item * op.width, op.width, source)
+
+    return kernel

@@ -1,0 +1,154 @@
+"""The only code that names an instruction. All else uses LLVM's generic vectors.
+
+Vectors here may have any power of two of lanes that is at least a register's.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import llvmlite.binding as llvm
+
+from prism.backends.cpu.isa import AVX2, AVX512_VNNI, AVX_VNNI, NEON, PORTABLE, InstructionSet
+from prism.backends.cpu.kernels.staging import (
+    F16,
+    F32,
+    I8,
+    I16,
+    I32,
+    VOID,
+    Operand,
+    Value,
+    bits_in,
+    intrinsic,
+    join,
+    lanewise,
+    select,
+    splat,
+    staged,
+    vector,
+)
+from prism.backends.cpu.panels import CodeForm
+
+_isa: ContextVar[InstructionSet] = ContextVar("isa")
+isa = _isa.get
+
+
+@contextmanager
+def targeting(chosen: InstructionSet) -> Iterator[None]:
+    token = _isa.set(chosen)
+    try:
+        yield
+    finally:
+        _isa.reset(token)
+
+
+def _is_x86() -> bool:
+    return str(llvm.get_process_triple()).startswith("x86_64")
+
+
+def _by_register(function: Callable[..., Value], *operands: Value) -> Value:
+    """Applies a function of single registers to longer vectors."""
+    count = operands[0].lanes * bits_in(operands[0].kind) // (32 * isa().lanes)
+    pieces = [
+        [x[index * x.lanes // count : (index + 1) * x.lanes // count] for x in operands]
+        for index in range(count)
+    ]
+    return join([function(*piece) for piece in pieces])
+
+
+def _native(name: str, kind: object, *operands: Value) -> Value:
+    result = vector(kind, 32 * isa().lanes // bits_in(kind))
+    return _by_register(lambda *piece: intrinsic(f"llvm.{name}", result, *piece), *operands)
+
+
+def fma(a: Value, b: Operand, c: Operand) -> Value:
+    """a * b + c, rounded once where the hardware can."""
+    return a * b + c if isa() is PORTABLE else lanewise("fma", a, b, c)
+
+
+def half_to_float(bits: Value) -> Value:
+    """From the low 16 bits of each lane."""
+    if isa() is not PORTABLE:
+        return bits.to(I16).bits_as(F16).to(F32)
+    # With no instruction for it, LLVM would call a routine that nothing provides.
+    bits = bits.to(I32, signed=False)
+    shifted = (bits & 0x7FFF) << 13
+    finite = (shifted.bits_as(F32) * 2.0**112).bits_as(I32)
+    magnitude = select(shifted >= 0x7C00 << 13, shifted | 0x7F800000, finite)
+    return (magnitude | (bits >> 15) << 31).bits_as(F32)
+
+
+def dot_bytes(
+    totals: Sequence[Value], steps: Iterable[tuple[Value, Iterable[Value]]], form: CodeForm
+) -> list[Value]:
+    """Exact dot products of four bytes in each 32-bit lane, summed over the steps.
+
+    A step is a vector of codes, and for each total four signed bytes within ±127.
+    """
+    totals = list(totals)
+    # Sums of two products fit 16 bits, and so do several such sums if the codes are small.
+    pending: list[list[Value]] = [[] for _ in totals]
+    room = 32767 // (2 * 127 * form.largest)
+
+    def flush(index: int) -> None:
+        if pending[index]:
+            pairs = pending[index][-1]
+            totals[index] += _add_neighbours(pairs)
+            pending[index].clear()
+
+    for codes, inputs in steps:
+        weights = codes.bits_as(I8)
+        for index, quad in enumerate(inputs):
+            x = splat(quad, codes.lanes).bits_as(I8)
+            if isa() is AVX512_VNNI or isa() is AVX_VNNI:
+                name = f"x86.avx512.vpdpbusd.{32 * isa().lanes}"
+                totals[index] = _native(name, I32, totals[index], weights, x)
+            elif isa() is NEON:
+                name = "aarch64.neon.sdot.v4i32.v16i8"
+                totals[index] = _native(name, I32, totals[index], weights, x)
+            else:
+                pairs = _multiply_byte_pairs(weights, x, form)
+                pending[index].append(pairs + pending[index][-1] if pending[index] else pairs)
+                if len(pending[index]) == room:
+                    flush(index)
+    for index in range(len(totals)):
+        flush(index)
+    return totals
+
+
+def _multiply_byte_pairs(weights: Value, x: Value, form: CodeForm) -> Value:
+    if isa() is AVX2:
+        if form.signed:
+            # The instruction wants one side unsigned, so the weight's sign moves to the input.
+            x = _native("x86.avx2.psign.b", I8, x, weights)
+            weights = select(weights < 0, 0 - weights, weights)
+        return _native("x86.avx2.pmadd.ub.sw", I16, weights, x)
+    a, b = weights.bits_as(I16), x.bits_as(I16)
+    low = (a << 8).signed_shift(8) * (b << 8).signed_shift(8)
+    return low + a.signed_shift(8) * b.signed_shift(8)
+
+
+def _add_neighbours(shorts: Value) -> Value:
+    ones = splat(0x10001, shorts.lanes // 2, I32)
+    return dot_shorts(splat(0, ones.lanes, I32), shorts.bits_as(I32), ones)
+
+
+def dot_shorts(total: Value, a: Value, b: Value) -> Value:
+    """Adds the dot product of the two signed 16-bit halves of each lane."""
+    x, y = a.bits_as(I16), splat(b, a.lanes).bits_as(I16)
+    if isa() is AVX512_VNNI or isa() is AVX_VNNI:
+        return _native(f"x86.avx512.vpdpwssd.{32 * isa().lanes}", I32, total, x, y)
+    if isa() is AVX2:
+        return total + _native("x86.avx2.pmadd.wd", I32, x, y)
+    products = x.to(I32) * y.to(I32)
+    return total + (products[0::2] + products[1::2])
+
+
+@staged
+def pause() -> None:
+    """Tells the core that this thread is only waiting."""
+    if _is_x86():
+        intrinsic("llvm.x86.sse2.pause", VOID)
+    elif isa() is NEON:
+        intrinsic("llvm.aarch64.isb", VOID, splat(15, kind=I32))

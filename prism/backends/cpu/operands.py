@@ -1,0 +1,226 @@
+"""The records that Python writes and kernels read. Each field takes eight bytes.
+
+An address of 0 means that the operand is absent. A field named `units` is the address of a
+number that changes from step to step.
+"""
+
+import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+PANEL = 32
+"""Rows of weights that are packed, and multiplied, side by side."""
+
+# Where the parts of one group of `fusion.INT8` lie, after its 32 signed bytes. Sums are negated,
+# since they serve to subtract the weights' zero point or minimum.
+INT8_SCALE, INT8_SUM, INT8_HALF_SUMS = 32, 36, 40
+
+BLOCK = 32
+"""Attention takes a sequence's tokens in blocks that never cross a multiple of this position."""
+CHUNK = 256
+"""Keys that share one softmax. Chunks start at multiples of this position."""
+ATTENTION_ROWS = 6
+"""Queries in a tile."""
+
+
+class Instruction(NamedTuple):
+    """`kernel(operands, item, scratch)` for each of ceil(units / per_item) * parts items."""
+
+    kernel: int
+    operands: int
+    units: int
+    per_item: int
+    parts: int
+    barrier: int = 0
+    """Whether all earlier instructions must finish first."""
+
+
+class Worker(NamedTuple):
+    number: int
+    threads: int
+    shared: int
+    """The cells named in `Shared`."""
+    scratch: int
+    cursors: int
+    """For each thread and instruction, how much of that thread's share has been claimed."""
+    cursor_stride: int
+    lock: int
+    sleeping: int
+    acquire: int
+    release: int
+
+
+class Shared(NamedTuple):
+    """Offsets of the pool's counters. Those that are written at different times lie apart."""
+
+    epoch: int = 0
+    table: int = 8
+    length: int = 16
+    stopping: int = 24
+    active: int = 128
+    done: int = 256
+    size: int = 384
+
+
+SHARED = Shared()
+
+
+class Epilogue(NamedTuple):
+    """The tail of `fusion.Fused`, for a result whose rows have `width` values."""
+
+    width: int
+    scale: int
+    scale_lanes: int
+    bias: int
+    bias_lanes: int
+    activation: int
+    gate: int
+    residual: int
+    result: int
+    int8: int
+
+
+class Finish(NamedTuple):
+    """The epilogue's kernel and its operands."""
+
+    kernel: int
+    epilogue: int
+
+
+class Matrix(NamedTuple):
+    """A weight, and the kernels for its type."""
+
+    rows: int
+    width: int
+    panels: int
+    """The packed copy. Without one, each panel is packed from `raw` when it is needed."""
+    panel_bytes: int
+    raw: int
+    row_bytes: int
+    pack: int
+    multiply: int
+    widen: int
+    """Turns a panel into plain bytes and float32 scales. That pays when many tokens use it."""
+    multiply_wide: int
+    widen_from: int
+
+
+class Pack(NamedTuple):
+    matrix: Matrix
+    first_panel: int
+
+
+class MatMul(NamedTuple):
+    units: int
+    per_item: int
+    x: int
+    x_stride: int
+    weight: Matrix
+    partner: Matrix
+    """Has no rows when absent."""
+    wide_bytes: int
+    finish: Finish
+
+
+class Lookup(NamedTuple):
+    ids: int
+    table: Matrix
+    wide_bytes: int
+    read_row: int
+    result: int
+
+
+class Select(NamedTuple):
+    rows: int
+    x: int
+    width: int
+    result: int
+
+
+class Row(NamedTuple):
+    units: int
+    per_item: int
+    rows_per_token: int
+    width: int
+    x: int
+    addend: int
+    sum: int
+    norm: int
+    eps: float
+    finish: Finish
+
+
+class Rope(NamedTuple):
+    units: int
+    per_item: int
+    heads: int
+    width: int
+    pairs: int
+    interleaved: int
+    positions: int
+    turns: int
+    """For each position, the cosines and then the sines of the turned dimensions."""
+    x: int
+    result: int
+
+
+class Block(NamedTuple):
+    """Neighbouring tokens of one sequence."""
+
+    row: int
+    tokens: int
+    position: int
+    pages: int
+
+
+class Heads(NamedTuple):
+    """One layer's attention state. Offsets count from the start of a head's part of a page."""
+
+    kv_heads: int
+    key_width: int
+    value_width: int
+    value_stride: int
+    """Bytes of one pair of positions' values."""
+    start: int
+    head_bytes: int
+    key_scales: int
+    value_scales: int
+    values: int
+
+
+class Store(NamedTuple):
+    units: int
+    blocks: int
+    heads: Heads
+    key: int
+    value: int
+
+
+class Attend(NamedTuple):
+    units: int
+    splits: int
+    """Address of 1, or of the most chunks in any block when each chunk is an item of its own."""
+    blocks: int
+    heads: Heads
+    group: int
+    scale: float
+    query: int
+    query_stride: int
+    summary_bytes: int
+    summaries: int
+    """Where split items leave their chunk's summary, for the last of them to fold."""
+    arrivals: int
+    finish: Finish
+
+
+def to_bytes(record: tuple[Any, ...]) -> bytes:
+    fields = list(_flatten(record))
+    return struct.pack("".join("d" if isinstance(x, float) else "q" for x in fields), *fields)
+
+
+def _flatten(record: tuple[Any, ...]) -> Iterator[int | float]:
+    for field in record:
+        if isinstance(field, tuple):
+            yield from _flatten(field)
+        else:
+            yield field

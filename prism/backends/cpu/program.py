@@ -1,0 +1,105 @@
+"""A graph fused, planned, packed and lowered once, then run a step at a time."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prism.backends.cpu import isa
+from prism.backends.cpu.lowering import Lowering
+from prism.backends.cpu.memory import BUFFERS, allocate
+from prism.backends.cpu.native import Kernels
+from prism.backends.cpu.pool import Pool, Table
+from prism.backends.cpu.step import CpuPage, Step
+from prism.backends.cpu.weights import Weights
+from prism.backends.interface import Interrupted, Span
+from prism.formats.fields import Bytes, Floats
+from prism.graph import Allocator, Graph, Tensor, ops
+from prism.graph.fusion import Fused, fuse
+from prism.graph.tensor import I32, Rows
+from prism.progress import Progress, silent
+
+
+class CpuProgram:
+    def __init__(
+        self,
+        graph: Graph,
+        context: int,
+        threads: int,
+        release: Callable[[Bytes], None] = lambda rows: None,
+        progress: Progress = silent,
+    ) -> None:
+        """`release` is told of each part of a weight once that has a packed copy."""
+        self.isa, self.threads = isa.choose(), threads
+        self._graph = fuse(graph)
+        self._limits = _index_limits(self._graph)
+        plan = Allocator([BUFFERS]).reserve(self._graph)
+        self.binding = plan.bind(lambda buffer: allocate(buffer.nbytes, huge_pages=True))
+
+        kernels = Kernels(self.isa, progress)
+        tokens = max(x.shape[0] for x in self._graph.leaves if x.is_input)
+        self._step = Step(tokens, context, threads)
+        self._weights = Weights(kernels, _multiplied(self._graph))
+        self._lowering = Lowering(kernels, self.binding, self._weights, self._step)
+        for node in self._graph.nodes:
+            self._lowering.add(node)
+        self._table = Table([lowered.instruction for lowered in self._lowering.table])
+        self._views: dict[Tensor, NDArray[Any]] = {
+            x: self.binding[x].view(np.int32 if x.type == I32 else np.float32).reshape(x.shape)
+            for x in (*self._graph.leaves, *self._graph.outputs)
+            if x.data is None
+        }
+
+        kernels.address("matmul.pack")
+        self._pool = Pool(kernels, threads, self._lowering.scratch_bytes, self._table.length)
+        try:
+            kernels.report_done()
+            self._weights.pack(self._pool, release, progress)
+        except BaseException:
+            self._pool.close()
+            raise
+
+    def new_page(self) -> CpuPage:
+        return CpuPage(self._step.page_bytes)
+
+    def run(
+        self, spans: Sequence[Span[CpuPage]], inputs: Mapping[Tensor, NDArray[Any]]
+    ) -> list[Floats]:
+        counts = {x.rows: len(values) for x, values in inputs.items()}
+        for x, values in inputs.items():
+            self._views[x][: counts[x.rows]] = values
+            limit = self._limits.get(x)
+            if limit and len(values) and not 0 <= values.min() <= values.max() < limit:
+                raise ValueError(f"{x} must be from 0 to {limit - 1}")
+        self._step.describe(spans, counts[Rows.TOKENS], counts.get(Rows.OUTPUTS, 0))
+        if not self._pool.run(self._table):
+            self._lowering.clear_counters()
+            raise Interrupted
+        return [self._views[x][: counts[x.rows]] for x in self._graph.outputs]
+
+    def interrupt(self) -> None:
+        self._pool.interrupt()
+
+    def close(self) -> None:
+        self._pool.close()
+
+
+def _multiplied(graph: Graph) -> list[Tensor]:
+    """In the order of use. A table that is only looked up is better left in the file."""
+    return [
+        x
+        for node in graph.nodes
+        if isinstance(node.op, Fused)
+        for role, x in zip(node.op.inputs, node.sources, strict=True)
+        if role in ("weight", "partner")
+    ]
+
+
+def _index_limits(graph: Graph) -> dict[Tensor, int]:
+    limits: dict[Tensor, int] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Lookup | ops.Select):
+            indices, table = node.sources
+            limits[indices] = min(table.shape[0], limits.get(indices, table.shape[0]))
+    return limits

@@ -1,0 +1,84 @@
+"""Gives each weight matrix its kernels and its packed copy."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from prism.backends.cpu import panels
+from prism.backends.cpu.memory import allocate, round_up
+from prism.backends.cpu.native import Kernels
+from prism.backends.cpu.operands import PANEL, Instruction, Matrix, Pack
+from prism.backends.cpu.pool import Pool, Records, Table
+from prism.formats import Format
+from prism.formats.fields import Bytes
+from prism.graph import Tensor
+from prism.progress import Progress
+
+# The file's pages are released after this much is packed, so the model is never in memory twice.
+_SLICE_BYTES = 16 << 20
+# Measured: below this many tokens, decoding a panel for each tile beats widening it once.
+_WIDEN_FROM = 17
+
+
+class Weights:
+    """`resident` weights get a packed copy. Others are read from the file each time."""
+
+    def __init__(self, kernels: Kernels, resident: Iterable[Tensor]) -> None:
+        self._kernels = kernels
+        self._offsets: dict[Tensor, int] = {}
+        end = 0
+        for weight in dict.fromkeys(resident):
+            self._offsets[weight] = end
+            end += round_up(_panel_count(weight) * self.panel_bytes(weight), 64)
+        self._memory = allocate(end, huge_pages=True)
+
+    def formats(self, weight: Tensor) -> tuple[Format, Format, Format]:
+        """Its type in the file, in a panel, and in a wide panel."""
+        assert isinstance(weight.type, Format)
+        packed = panels.packed(weight.type, self._kernels.isa.unsigned_bytes)
+        return weight.type, packed, panels.wide(packed, self._kernels.isa.unsigned_bytes)
+
+    def panel_bytes(self, weight: Tensor) -> int:
+        return panels.panel_bytes(self.formats(weight)[1], weight.width)
+
+    def wide_bytes(self, weight: Tensor) -> int:
+        return panels.panel_bytes(self.formats(weight)[2], weight.width)
+
+    def matrix(self, weight: Tensor, multiplied: bool = True) -> Matrix:
+        assert weight.data is not None
+        stored, packed, wide = self.formats(weight)
+        address, offset = self._kernels.address, self._offsets.get(weight)
+        return Matrix(
+            rows=weight.shape[0],
+            width=weight.width,
+            panels=0 if offset is None else self._memory.ctypes.data + offset,
+            panel_bytes=self.panel_bytes(weight),
+            raw=weight.data.ctypes.data,
+            row_bytes=stored.row_bytes(weight.width),
+            pack=address("packing.pack", stored),
+            multiply=address("tiles.multiply", packed, True) if multiplied else 0,
+            widen=address("packing.widen", packed),
+            multiply_wide=address("tiles.multiply", wide, False) if multiplied else 0,
+            widen_from=_WIDEN_FROM,
+        )
+
+    def pack(self, pool: Pool, release: Callable[[Bytes], None], progress: Progress) -> None:
+        kernel, records = self._kernels.address("matmul.pack"), Records()
+        one, done = records.add((1,)), 0
+        total = sum(weight.nbytes for weight in self._offsets)
+        for weight, first, count in self._slices():
+            assert weight.data is not None
+            operands = records.add(Pack(self.matrix(weight), first))
+            pool.run(Table([Instruction(kernel, operands, one, 1, parts=count)]))
+            rows = weight.data[first * PANEL : (first + count) * PANEL]
+            release(rows)
+            done += rows.nbytes
+            progress("Loading weights", done, total)
+
+    def _slices(self) -> Iterator[tuple[Tensor, int, int]]:
+        for weight in self._offsets:
+            count, step = _panel_count(weight), _SLICE_BYTES // self.panel_bytes(weight) + 1
+            for first in range(0, count, step):
+                yield weight, first, min(step, count - first)
+
+
+def _panel_count(weight: Tensor) -> int:
+    return -(-weight.shape[0] // PANEL)

@@ -1,0 +1,1 @@
+"""The one decode loop, and the policies around it."""

@@ -1,0 +1,87 @@
+"""From logits to a token: bias, penalties, top-k, top-p, min-p, and last the temperature."""
+
+import math
+import random
+from collections.abc import Collection, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prism.engine.options import Settings
+from prism.errors import ModelError, RequestError
+from prism.formats.fields import Floats
+
+_COLUMNS = 1024
+
+
+class Sampler:
+    """Each token takes one random number, so that depends only on the seed and its index."""
+
+    def __init__(self, settings: Settings, banned: Collection[int] = ()) -> None:
+        self._settings = settings
+        self._random = random.Random(settings.seed)
+        bias = {**settings.logit_bias, **dict.fromkeys(banned, -math.inf)}
+        self._biased = np.array(list(bias), np.intp)
+        self._bias = np.array(list(bias.values()), np.float32)
+
+    def sample(self, logits: Floats, history: Sequence[int]) -> int:
+        """Overwrites `logits`. The history includes the prompt."""
+        require_finite(logits)
+        logits[self._biased] += self._bias
+        penalise(logits, history, self._settings)
+        best = int(logits.argmax())
+        if logits[best] == -math.inf:
+            raise RequestError("logit_bias rules out every token")
+        if self._settings.temperature <= 0:
+            return best
+        tokens = survivors(logits, self._settings)
+        with np.errstate(over="ignore"):
+            scaled = (logits[tokens].astype(np.float64) - logits[best]) / self._settings.temperature
+        totals = np.exp(scaled).cumsum()
+        return int(tokens[totals.searchsorted(self._random.random() * totals[-1], side="right")])
+
+
+def require_finite(logits: Floats) -> None:
+    if not math.isfinite(logits.max()):
+        raise ModelError("the model gave logits that are not finite; its file may be damaged")
+
+
+def penalise(logits: Floats, history: Sequence[int], settings: Settings) -> None:
+    repeat, window = settings.repeat_penalty, settings.repeat_last_n
+    if not window or (
+        repeat == 1 and not (settings.presence_penalty or settings.frequency_penalty)
+    ):
+        return
+    tokens, counts = np.unique(history[-window:], return_counts=True)
+    seen = logits[tokens]
+    seen = np.where(seen > 0, seen / repeat, seen * repeat)
+    logits[tokens] = seen - settings.presence_penalty - counts * settings.frequency_penalty
+
+
+def survivors(logits: Floats, settings: Settings) -> NDArray[np.intp]:
+    """The tokens that pass top-k, top-p and min-p. The best always does."""
+    tokens = _top(logits, settings.top_k)
+    values = logits if len(tokens) == len(logits) else logits[tokens]
+    weights = np.exp(values - values.max())
+    total = weights.sum(dtype=np.float64)
+    # Tokens below the second bound cannot be in the nucleus, so they need not be sorted.
+    floor = max(settings.min_p, (1 - settings.top_p) * total / len(tokens))
+    kept = np.flatnonzero(weights >= min(floor, 1))
+    if settings.top_p < 1:
+        kept = kept[np.argsort(-weights[kept], kind="stable")]
+        kept = kept[
+            : weights[kept].cumsum(dtype=np.float64).searchsorted(settings.top_p * total) + 1
+        ]
+    return tokens[kept]
+
+
+def _top(logits: Floats, count: int) -> NDArray[np.intp]:
+    if not 0 < count < len(logits):
+        return np.arange(len(logits))
+    floor = -math.inf
+    if count < _COLUMNS <= len(logits):
+        # At least `count` logits reach this floor, and few more. It costs less than a partition.
+        peaks = logits[: len(logits) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS).max(axis=0)
+        floor = np.partition(peaks, -count)[-count]
+    tokens = np.flatnonzero(logits >= floor)
+    return np.sort(tokens[np.argsort(-logits[tokens], kind="stable")[:count]])

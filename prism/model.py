@@ -1,0 +1,193 @@
+"""The Python interface: a loaded model and what it can do."""
+
+import os
+import weakref
+from collections.abc import Generator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal, Self, TypeAlias, Unpack, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prism.architectures import MAX_CONTEXT, build_decoder
+from prism.backends.cpu.cores import default_threads
+from prism.backends.cpu.program import CpuProgram
+from prism.conversion import resolve
+from prism.engine.jobs import Generation, Scoring
+from prism.engine.loop import Engine
+from prism.engine.options import Options, number, settle
+from prism.engine.results import Completion, Piece, join
+from prism.errors import ModelError, PrismError, RequestError
+from prism.formats.fields import Floats
+from prism.gguf import read_gguf, release_pages
+from prism.progress import Progress, silent
+from prism.text import ChatTemplate, Tokenizer
+
+Prompt: TypeAlias = str | Sequence[int] | NDArray[np.integer]
+Messages: TypeAlias = Sequence[Mapping[str, Any]]
+Stream: TypeAlias = Generator[Piece, None, None]
+
+MAX_THREADS = 1024
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    threads: int | None = None,
+    context: int | None = None,
+    chat_template: str | None = None,
+    progress: Progress = silent,
+) -> "Model":
+    """Open a GGUF file, a checkpoint folder, "owner/repo" or "owner/repo:QUANT".
+
+    `threads` defaults to the cores that this process may use, and `context` to the length that the
+    model was trained on; memory follows the length in use. `chat_template` is Jinja source that
+    replaces the file's. `progress(stage, done, total)` hears of downloads and other slow stages.
+    """
+    if threads is not None:
+        threads = number("threads", threads, int, 1, MAX_THREADS)
+    if context is not None:
+        context = number("context", context, int, 2, MAX_CONTEXT)
+    path = resolve(model, progress)
+    return Model(path, threads or default_threads(), context, chat_template, progress)
+
+
+class Model:
+    """Made by `load`. Any thread may call it, and calls that overlap share steps."""
+
+    def __init__(
+        self,
+        path: os.PathLike[str],
+        threads: int,
+        context: int | None,
+        chat_template: str | None,
+        progress: Progress,
+    ) -> None:
+        with read_gguf(path) as file, ThreadPoolExecutor(1) as background:
+            self.path, self.metadata = file.path, file.metadata
+            decoder = build_decoder(file, context)
+            tokenizer = background.submit(Tokenizer, file.metadata)
+            program = CpuProgram(decoder.graph, decoder.context, threads, release_pages, progress)
+            engine = Engine(decoder, program)
+            self._engine: Engine[Any] | None = engine
+            self._finalizer = weakref.finalize(self, engine.close)
+            self.tokenizer = tokenizer.result()
+        if len(self.tokenizer) > decoder.vocabulary:
+            raise ModelError(
+                f"the vocabulary has {len(self.tokenizer)} tokens, "
+                f"but the weights only {decoder.vocabulary}"
+            )
+        self.context, self.vocabulary_size = decoder.context, decoder.vocabulary
+        self.threads, self.isa = threads, program.isa.name
+        self._template = ChatTemplate(self.metadata, self.tokenizer, chat_template)
+        self.has_chat_template = self._template.present
+
+    @overload
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(
+        self, prompt: Sequence[Prompt], **options: Unpack[Options]
+    ) -> list[Completion]: ...
+    def generate(self, prompt: Any, **options: Unpack[Options]) -> Completion | list[Completion]:
+        """Continue a text or some token ids. A list of prompts runs as a batch and gives a list."""
+        is_batch = _is_list(prompt) and any(isinstance(x, str) or _is_list(x) for x in prompt)
+        prompts = prompt if is_batch else [prompt]
+        completions = self._complete([self._job(self._tokens(x), options) for x in prompts])
+        return completions if is_batch else completions[0]
+
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
+        """Like `generate`, a piece for each token. Closing or dropping the stream stops it."""
+        return self._stream(self._job(self._tokens(prompt), options, streamed=True))
+
+    @overload
+    def chat(
+        self, messages: Messages, *, stream: Literal[False] = False, **options: Unpack[Options]
+    ) -> Completion: ...
+    @overload
+    def chat(
+        self, messages: Messages, *, stream: Literal[True], **options: Unpack[Options]
+    ) -> Stream: ...
+    def chat(
+        self, messages: Messages, *, stream: bool = False, **options: Unpack[Options]
+    ) -> Completion | Stream:
+        """Answer a conversation, or continue its last message if that is the assistant's."""
+        tokens = self._template.encode(messages)
+        job = self._job(tokens, options, stream, continuation=messages[-1]["role"] == "assistant")
+        return self._stream(job) if stream else self._complete([job])[0]
+
+    def count_tokens(self, messages: Messages) -> int:
+        """The length of the prompt that `chat` would make of these messages."""
+        return len(self._template.encode(messages))
+
+    def logits(self, prompt: Prompt) -> Floats:
+        """Float32 [tokens, vocabulary]: row i scores the token that would follow token i."""
+        tokens = self._tokens(prompt)
+        self._check_length(tokens, most=self.context)
+        job = Scoring(tokens, self.vocabulary_size)
+        with self._open_engine().running([job]):
+            (logits,) = job.results()
+        return logits
+
+    def close(self) -> None:
+        """Stop the model's threads and free its memory. Calls in progress raise an error."""
+        self._finalizer()
+        self._engine = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _tokens(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, str):
+            tokens = self.tokenizer.encode(prompt, parse_special=True)
+            # A prompt that was formatted by hand may spell out the BOS that was just added.
+            doubled = self.tokenizer.adds_bos and tokens[:2] == [self.tokenizer.bos] * 2
+            return tokens[doubled:]
+        if not _is_list(prompt):
+            raise RequestError(
+                f"a prompt is text or a list of token ids, not {type(prompt).__name__}"
+            )
+        last = self.vocabulary_size - 1
+        return [
+            token
+            if type(token) is int and 0 <= token <= last
+            else number("a token id", token, int, 0, last)
+            for token in prompt
+        ]
+
+    def _check_length(self, tokens: list[int], most: int) -> None:
+        if not tokens:
+            raise RequestError("the prompt is empty")
+        if len(tokens) > most:
+            raise RequestError(
+                f"the prompt has {len(tokens)} tokens, which leaves no room in a context of "
+                f"{self.context}; shorten it or raise the context"
+            )
+
+    def _job(
+        self, tokens: list[int], options: Options, streamed: bool = False, continuation: bool = True
+    ) -> Generation:
+        settings = settle(options, self.metadata, self.vocabulary_size)
+        self._check_length(tokens, most=self.context - 1)
+        return Generation(tokens, settings, self.tokenizer, self.context, continuation, streamed)
+
+    def _complete(self, jobs: list[Generation]) -> list[Completion]:
+        with self._open_engine().running(jobs):
+            return [join(job.results()) for job in jobs]
+
+    def _stream(self, job: Generation) -> Stream:
+        with self._open_engine().running([job]):
+            yield from job.results()
+
+    def _open_engine(self) -> Engine[Any]:
+        if (engine := self._engine) is None:
+            raise PrismError("the model is closed")
+        return engine
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple | range) or (
+        isinstance(value, np.ndarray) and value.ndim > 0
+    )
