@@ -1,0 +1,49 @@
+"""Prints a reply as it is generated, and then how long it took."""
+
+from collections.abc import Generator
+from contextlib import closing
+from time import perf_counter
+
+import prism
+from prism.cli.output import note, write
+
+
+class Reply:
+    """`text` holds what was printed, even if Ctrl-C cut it short."""
+
+    def __init__(self, pieces: "Generator[prism.Piece, None, None]", context: int) -> None:
+        self._pieces, self._context = pieces, context
+        self.text = ""
+
+    def show(self) -> None:
+        times = [perf_counter()]
+        try:
+            with closing(self._pieces):
+                for piece in self._pieces:
+                    times.append(perf_counter())
+                    self.text += piece.text
+                    write(piece.text)
+        except KeyboardInterrupt:
+            write("\n")
+            raise
+        write("\n")
+        usage = piece.usage
+        assert usage
+        is_full = usage.prompt_tokens + usage.completion_tokens >= self._context
+        if is_full and piece.finish_reason == "length":
+            note(f"warning: the reply was cut off by the context of {self._context} tokens (-c)")
+        note(_timings(usage, times))
+
+
+def _timings(usage: "prism.Usage", times: list[float]) -> str:
+    """The first token comes with the prompt's last step, so the reply's speed leaves it out."""
+    start, first, last = times[0], times[1], times[-1]
+    prompt = f"prompt: {usage.prompt_tokens} tokens"
+    reply = f"reply: {usage.completion_tokens} tokens"
+    if usage.cached_tokens:
+        prompt += f" ({usage.cached_tokens} cached)"
+    if usage.completion_tokens > 0:
+        prompt += f", {(usage.prompt_tokens - usage.cached_tokens) / (first - start):.1f}/s"
+    if usage.completion_tokens > 1:
+        reply += f", {(usage.completion_tokens - 1) / (last - first):.1f}/s"
+    return f"[{prompt}; {reply}]"
