@@ -1,0 +1,71 @@
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import prism
+
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and pipes")
+
+
+def imported_by(*arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "prism", *map(str, arguments)]
+    lines = subprocess.run(command, capture_output=True, check=True).stderr.decode().splitlines()
+    return {line.rpartition("|")[2].strip() for line in lines}
+
+
+@pytest.fixture
+def endless(path):
+    """A process that has begun a very long reply."""
+    arguments = "run", str(path), "-p", "a", "-c", "100000", "-l", "120+100"
+    command = [sys.executable, "-m", "prism", *arguments]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        try:
+            assert process.stdout.read(1) == b"x"
+            yield process
+        finally:
+            process.kill()
+
+
+def test_version_and_help(cli):
+    assert cli("--version").out == f"prism {prism.__version__}\n"
+    assert cli().out == cli("--help").out
+    assert "tokenize" in cli().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        (["fly"], 2, "No such command 'fly'"),
+        (["inspect"], 2, "MODEL"),
+        (["inspect", "[red]\x1b\n.gguf"], 1, r"No such file or folder: '[red]\x1b\n.gguf'"),
+        (["inspect", __file__], 1, "not a GGUF file"),
+    ],
+)
+def test_a_failure_is_one_line(cli, arguments, status, cause):
+    result = cli(*arguments)
+    assert cause in result.error
+    assert result.status == status
+
+
+def test_help_imports_nothing_slow():
+    assert imported_by("--help") & {"typer", "rich", "numpy", "prompt_toolkit"} == {"typer"}
+
+
+def test_a_warm_run_imports_only_what_it_needs(path, model):
+    slow = {"numpy", "rich", "prompt_toolkit", "numba", "huggingface_hub"}
+    assert imported_by("run", path, "-p", "a", "-n", 1) & slow == {"numpy"}
+
+
+@posix_only
+def test_ctrl_c_exits_130(model, endless):
+    endless.send_signal(signal.SIGINT)
+    assert endless.communicate(timeout=60)[1] == b""
+    assert endless.returncode == 130
+
+
+@posix_only
+def test_a_closed_pipe_ends_quietly(model, endless):
+    endless.stdout.close()
+    assert endless.stderr.read() == b""
