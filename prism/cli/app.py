@@ -50,7 +50,7 @@ def _overview(
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command line, by default the process's own, and give its exit status."""
     os.environ.setdefault("HF_HUB_VERBOSITY", "critical")
-    _use_utf8()
+    _prepare_streams()
     warn_once = cache(lambda message: note(f"warning: {message}"))
     try:
         with warnings.catch_warnings(action="always", category=prism.PrismWarning):
@@ -62,12 +62,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except prism.PrismError as error:
         return _fail(str(error))
     except OSError as error:
-        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        reason = error.strerror or str(error)
+        return _fail(f"{error.filename}: {reason}" if error.filename else reason)
     except UnicodeDecodeError as error:
         return _fail(f"the input is not UTF-8 text: {error}")
 
 
-def _use_utf8() -> None:
+def _prepare_streams() -> None:
+    sys.stdin = sys.stdin or io.StringIO()  # It is None if the caller closed it.
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -5,6 +5,7 @@ import math
 import re
 import sys
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Annotated, Any
 
 from typer import Option
@@ -19,7 +20,12 @@ _PIPE_WIDTH = 10_000
 def write(text: str) -> None:
     """A pipe or a file gets the text exactly as it is."""
     shown = _printable(text.replace("\r", "")) if sys.stdout.isatty() else text
-    print(shown, end="", flush=True)
+    try:
+        print(shown, end="", flush=True)
+    except OSError:
+        with suppress(OSError):
+            sys.stdout.close()  # Or Python would try again at exit, and complain.
+        raise
 
 
 def note(text: str) -> None:
@@ -42,7 +48,10 @@ def write_table(rows: Iterable[Iterable[object]], *headers: str) -> None:
         table.add_column(header.lstrip(">"), justify="right" if is_number else "left")
     for row in rows:
         table.add_row(*(Text(_one_line(str(cell)), overflow="fold") for cell in row))
-    Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH).print(table)
+    console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH, color_system=None)
+    with console.capture() as capture:
+        console.print(table)
+    write("".join(f"{line.rstrip()}\n" for line in capture.get().splitlines()))
 
 
 def size(nbytes: int) -> str:

@@ -67,5 +67,5 @@ def _read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         name = "standard input" if path == _STDIN else path
         raise prism.RequestError(
-            f"{name} is not UTF-8 text (see byte {error.start}); save it as UTF-8"
+            f"{name} is not UTF-8 text (at byte {error.start}); save it as UTF-8"
         ) from None
