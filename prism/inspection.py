@@ -69,4 +69,5 @@ def _plan(file: GgufFile) -> MemoryPlan:
     decoder = build_decoder(file)
     graph = fuse(decoder.graph)
     sizes = [Allocator([BUFFERS]).reserve(graph, reuse=reuse).nbytes for reuse in (True, False)]
+    decoder.close()
     return MemoryPlan(decoder.tokens.shape[0], len(graph.nodes), *sizes)

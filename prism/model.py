@@ -10,14 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prism.architectures import MAX_CONTEXT, build_decoder
-from prism.backends.cpu.cores import default_threads
+from prism.backends.cpu.machine import default_threads
 from prism.backends.cpu.program import CpuProgram
 from prism.conversion import resolve
+from prism.engine.batch import Batch
 from prism.engine.jobs import Generation, Scoring
 from prism.engine.loop import Engine
 from prism.engine.options import Options, number, settle
 from prism.engine.results import Completion, Piece, join
-from prism.errors import ModelError, PrismError, RequestError
+from prism.errors import ModelError, RequestError
 from prism.formats.fields import Floats
 from prism.gguf import read_gguf, release_pages
 from prism.progress import Progress, silent
@@ -68,18 +69,21 @@ class Model:
             decoder = build_decoder(file, context)
             tokenizer = background.submit(Tokenizer, file.metadata)
             program = CpuProgram(decoder.graph, decoder.context, threads, release_pages, progress)
-            engine = Engine(decoder, program)
-            self._engine: Engine[Any] | None = engine
-            self._finalizer = weakref.finalize(self, engine.close)
-            self.tokenizer = tokenizer.result()
-        if len(self.tokenizer) > decoder.vocabulary:
-            raise ModelError(
-                f"the vocabulary has {len(self.tokenizer)} tokens, "
-                f"but the weights only {decoder.vocabulary}"
-            )
+            self._engine = Engine(Batch(decoder, program))
+            weakref.finalize(self, self._engine.close)
         self.context, self.vocabulary_size = decoder.context, decoder.vocabulary
         self.threads, self.isa = threads, program.isa.name
-        self._template = ChatTemplate(self.metadata, self.tokenizer, chat_template)
+        try:
+            self.tokenizer = tokenizer.result()
+            if len(self.tokenizer) > self.vocabulary_size:
+                raise ModelError(
+                    f"the vocabulary has {len(self.tokenizer)} tokens, "
+                    f"but the weights only {self.vocabulary_size}"
+                )
+            self._template = ChatTemplate(self.metadata, self.tokenizer, chat_template)
+        except BaseException:
+            self.close()
+            raise
         self.has_chat_template = self._template.present
 
     @overload
@@ -123,15 +127,13 @@ class Model:
         """Float32 [tokens, vocabulary]: row i scores the token that would follow token i."""
         tokens = self._tokens(prompt)
         self._check_length(tokens, most=self.context)
-        job = Scoring(tokens, self.vocabulary_size)
-        with self._open_engine().running([job]):
-            (logits,) = job.results()
+        with self._engine.running([Scoring(tokens, self.vocabulary_size)]) as (results,):
+            (logits,) = results
         return logits
 
     def close(self) -> None:
         """Stop the model's threads and free its memory. Calls in progress raise an error."""
-        self._finalizer()
-        self._engine = None
+        self._engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -174,17 +176,12 @@ class Model:
         return Generation(tokens, settings, self.tokenizer, self.context, continuation, streamed)
 
     def _complete(self, jobs: list[Generation]) -> list[Completion]:
-        with self._open_engine().running(jobs):
-            return [join(job.results()) for job in jobs]
+        with self._engine.running(jobs) as results:
+            return [join(pieces) for pieces in results]
 
     def _stream(self, job: Generation) -> Stream:
-        with self._open_engine().running([job]):
-            yield from job.results()
-
-    def _open_engine(self) -> Engine[Any]:
-        if (engine := self._engine) is None:
-            raise PrismError("the model is closed")
-        return engine
+        with self._engine.running([job]) as (pieces,):
+            yield from pieces
 
 
 def _is_list(value: Any) -> bool:

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise, starmap
 
 import numpy as np
 
-from prism.architectures.parameters import Parameters
+from prism.architectures.parameters import ALL, Parameters
 from prism.graph import Tensor, ops
 
 
@@ -41,31 +42,33 @@ class Layer:
         weight = self.parameters.vector(f"{self.prefix}{name}.weight", x.width)
         return ops.multiply(ops.normalise(x, ops.Norm.RMS, self.config.norm_eps), weight)
 
-    def linear(self, x: Tensor, name: str, rows: int, tied_to: str | None = None) -> Tensor:
-        """A matmul, then the scale and the bias if the file has them."""
+    def linear(
+        self, x: Tensor, name: str, rows: int, part: slice = ALL, tied_to: str | None = None
+    ) -> Tensor:
+        """A matmul by `part` of a weight's rows, then the scale and the bias if there are any."""
         name, parameters = self.prefix + name, self.parameters
         source = tied_to if tied_to and f"{name}.weight" not in parameters else name
-        y = ops.matmul(x, parameters.matrix(f"{source}.weight", rows, x.width))
+        y = ops.matmul(x, parameters.matrix(f"{source}.weight", rows, x.width, part))
         if f"{name}.scale" in parameters:
-            y = ops.multiply(
-                y, ops.constant(np.repeat(parameters.values(f"{name}.scale", 1), rows))
-            )
+            scale = parameters.values(f"{name}.scale", 1)
+            y = ops.multiply(y, ops.constant(np.repeat(scale, y.width)))
         if f"{name}.bias" in parameters:
-            y = ops.add(y, parameters.vector(f"{name}.bias", rows))
+            y = ops.add(y, parameters.vector(f"{name}.bias", rows, part))
         return y
 
     def project_heads(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values, each [tokens, heads, width]."""
-
-        def project(name: str, heads: int, width: int) -> Tensor:
-            return ops.split_heads(self.linear(x, name, heads * width), heads)
-
+        """Queries, keys and values, each [tokens, heads, width], from three weights or one."""
         config = self.config
-        return (
-            project("attn_q", config.heads, config.key_width),
-            project("attn_k", config.kv_heads, config.key_width),
-            project("attn_v", config.kv_heads, config.value_width),
-        )
+        heads = config.heads, config.kv_heads, config.kv_heads
+        widths = config.key_width, config.key_width, config.value_width
+        rows = [count * width for count, width in zip(heads, widths, strict=True)]
+        if f"{self.prefix}attn_qkv.weight" in self.parameters:
+            parts = starmap(slice, pairwise(accumulate(rows, initial=0)))
+            flat = [self.linear(x, "attn_qkv", sum(rows), part) for part in parts]
+        else:
+            flat = [self.linear(x, f"attn_{name}", n) for name, n in zip("qkv", rows, strict=True)]
+        query, key, value = map(ops.split_heads, flat, heads)
+        return query, key, value
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Rope, causal attention and the output projection."""

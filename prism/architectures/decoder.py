@@ -29,6 +29,11 @@ class Decoder:
     vocabulary: int
     context: int
 
+    def close(self) -> None:
+        """Let go of the file. A graph has cycles, so it would stay mapped until a collection."""
+        for leaf in self.graph.leaves:
+            leaf.data = None
+
 
 def build_decoder(file: GgufFile, context: int | None = None) -> Decoder:
     """`context` is the most positions in a sequence: by default, what the model was trained on."""

@@ -1,7 +1,5 @@
 """A model file as an architecture sees it: settings, and weights with their shapes checked."""
 
-import math
-
 import numpy as np
 
 from prism.errors import ModelError
@@ -11,6 +9,10 @@ from prism.graph import Tensor, ops
 
 # These calibrate 8-bit float activations and caches, which prism does not use.
 _WITHOUT_EFFECT = (".input_scale", ".k_scale", ".v_scale")
+# No real setting lies outside this range, and within it their products stay finite.
+_LEAST, _MOST = 1e-20, 1e20
+
+ALL = slice(None)
 
 
 class Parameters:
@@ -21,7 +23,7 @@ class Parameters:
         self.architecture = file.metadata.text("general.architecture")
         self._tensors = file.tensors
         self._unused = {name for name in file.tensors if not name.endswith(_WITHOUT_EFFECT)}
-        self._matrices: dict[str, Tensor] = {}
+        self._matrices: dict[tuple[str, int | None], Tensor] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -45,31 +47,31 @@ class Parameters:
         return value
 
     def real(self, name: str, default: float | None = None) -> float:
-        """A finite setting that is not negative. With a default, 0 means that it is not set."""
+        """A setting that is not negative. With a default, 0 means that it is not set."""
         key = self.key(name)
         value = (
             self.metadata.real(key) if default is None else self.metadata.real(key, 0) or default
         )
-        if not 0 <= value < math.inf:
-            raise ModelError(f"{key} is {value}, but must be finite and not negative")
+        if value and not _LEAST <= value <= _MOST:
+            raise ModelError(f"{key} is {value:g}, but must be from {_LEAST} to {_MOST}")
         return value
 
     def rows(self, name: str) -> int:
         return self._find(name).shape[0]
 
-    def matrix(self, name: str, rows: int, columns: int) -> Tensor:
-        """A weight in its own type. Asking twice gives the same tensor, so it is held once."""
+    def matrix(self, name: str, rows: int, columns: int, part: slice = ALL) -> Tensor:
+        """Rows of a weight, in its type. Asking twice gives one tensor, so it is held once."""
         info = self._take(name, (rows, columns))
-        if name not in self._matrices:
-            self._matrices[name] = Tensor(info.shape, info.format, name, data=info.data)
-        return self._matrices[name]
+        data = info.data[part]
+        weight = Tensor((len(data), columns), info.format, name, data=data)
+        return self._matrices.setdefault((name, part.start), weight)
 
     def values(self, name: str, count: int) -> Floats:
         info = self._take(name, (count,))
         return info.format.decode(info.data)
 
-    def vector(self, name: str, width: int) -> Tensor:
-        return ops.constant(self.values(name, width), name)
+    def vector(self, name: str, width: int, part: slice = ALL) -> Tensor:
+        return ops.constant(self.values(name, width)[part], name)
 
     def refuse_unused(self) -> None:
         if self._unused:

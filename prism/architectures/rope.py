@@ -43,8 +43,8 @@ def read_rope(parameters: Parameters, head_width: int, context: int, interleaved
             return width * math.log(original / (2 * math.pi * turns)) / (2 * math.log(base))
 
         # Fast pairs keep their frequency, slow ones are stretched, and a ramp joins the two.
-        low = max(0, math.floor(pair_with(parameters.real("rope.scaling.yarn_beta_fast", 32))))
-        high = math.ceil(pair_with(parameters.real("rope.scaling.yarn_beta_slow", 1)))
+        low = max(0, np.floor(pair_with(parameters.real("rope.scaling.yarn_beta_fast", 32))))
+        high = np.ceil(pair_with(parameters.real("rope.scaling.yarn_beta_slow", 1)))
         ramp = np.clip((pairs - low) / max(min(width - 1, high) - low, 0.001), 0, 1)
         frequencies *= 1 - ramp + ramp / factor
         magnitude *= 1 + 0.1 * math.log(max(factor, 1))

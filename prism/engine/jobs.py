@@ -1,8 +1,7 @@
 """The kinds of work that the engine does for a caller. Each is one sequence of tokens."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -17,7 +16,7 @@ Result = TypeVar("Result")
 
 
 class Job(ABC, Generic[Result]):
-    """Only the engine's thread changes a job. Its caller reads `results`, and may cancel."""
+    """Only the engine's thread changes a job. Its caller reads `outbox`, and may cancel."""
 
     def __init__(self, tokens: list[int], first_output: int, use_cache: bool) -> None:
         self.tokens = tokens
@@ -29,7 +28,12 @@ class Job(ABC, Generic[Result]):
         self.cached = 0
         self.pages: list[Any] = []
         self.finished = self.cancelled = False
-        self._outbox: SimpleQueue[Result | BaseException | None] = SimpleQueue()
+        self.outbox: SimpleQueue[Result | BaseException | None] = SimpleQueue()
+        """Results, and at their end an error or None."""
+
+    @property
+    def live(self) -> bool:
+        return not (self.finished or self.cancelled)
 
     @abstractmethod
     def accept(self, logits: Floats) -> None:
@@ -37,20 +41,7 @@ class Job(ABC, Generic[Result]):
 
     def finish(self, error: BaseException | None = None) -> None:
         self.finished = True
-        self._outbox.put(error)
-
-    def results(self) -> Iterator[Result]:
-        while True:
-            try:
-                # Not every system lets Ctrl-C end a wait that has no timeout.
-                result = self._outbox.get(timeout=0.25)
-            except Empty:
-                continue
-            if result is None:
-                return
-            if isinstance(result, BaseException):
-                raise result
-            yield result
+        self.outbox.put(error)
 
 
 class Scoring(Job[Floats]):
@@ -64,7 +55,7 @@ class Scoring(Job[Floats]):
         require_finite(logits)
         self._logits[self.computed - len(logits) : self.computed] = logits
         if self.computed == len(self.tokens):
-            self._outbox.put(self._logits)
+            self.outbox.put(self._logits)
             self.finish()
 
 
@@ -103,7 +94,7 @@ class Generation(Job[Piece]):
         if self._stops.stopped or len(self.tokens) == self._limit:
             self._end(text, [token], "length")
         else:
-            (self._outbox.put if self._streamed else self._held.append)(Piece(text, [token]))
+            (self.outbox.put if self._streamed else self._held.append)(Piece(text, [token]))
 
     def _end(self, text: str, tokens: list[int], reason: FinishReason) -> None:
         if not self._stops.stopped:
@@ -112,5 +103,5 @@ class Generation(Job[Piece]):
         usage = Usage(self._prompt_length, self.cached, len(self.tokens) - self._prompt_length)
         last = Piece(text, tokens, "stop" if self._stops.stopped else reason, usage)
         for piece in (*self._held, last):
-            self._outbox.put(piece)
+            self.outbox.put(piece)
         self.finish()

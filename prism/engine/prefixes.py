@@ -27,9 +27,6 @@ class Prefixes(Generic[P]):
         whole, rest = divmod(length, PAGE)
         return length, pages[:whole] + ([pages[whole].copy()] if rest else [])
 
-    def clear(self) -> None:
-        self._kept = []
-
 
 def _common_length(these: Sequence[int], those: Sequence[int]) -> int:
     differences = (index for index, (a, b) in enumerate(zip(these, those, strict=False)) if a != b)
