@@ -7,8 +7,8 @@ from prism.formats.fields import Floats
 from prism.gguf import GgufFile, TensorInfo
 from prism.graph import Tensor, ops
 
-# These calibrate 8-bit float activations and caches, which prism does not use.
-_WITHOUT_EFFECT = (".input_scale", ".k_scale", ".v_scale")
+# These do not reach the logits: scales for 8-bit float activations and caches, and a ranking head.
+_WITHOUT_EFFECT = (".input_scale", ".k_scale", ".v_scale", "cls.output.weight")
 # No real setting lies outside this range, and within it their products stay finite.
 _LEAST, _MOST = 1e-20, 1e20
 
