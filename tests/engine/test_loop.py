@@ -1,0 +1,79 @@
+import threading
+
+import pytest
+
+from prism.backends.interface import Interrupted
+from prism.engine.loop import Engine
+from prism.engine.results import join
+from prism.errors import PrismError
+from tests.engine.echo import continuation, echo_batch, greedy
+
+
+@pytest.fixture
+def parts():
+    batch, program = echo_batch()
+    engine = Engine(batch)
+    yield engine, batch, program
+    engine.close()
+
+
+def complete(engine, prompt):
+    with engine.running([greedy(prompt)]) as (pieces,):
+        return join(pieces)
+
+
+def stall(program):
+    """Makes the next step last until it is interrupted. The event tells that it has started."""
+    started, interrupted = threading.Event(), threading.Event()
+
+    def wait():
+        program.during_step = lambda: None
+        started.set()
+        assert interrupted.wait(30)
+        raise Interrupted
+
+    program.during_step, program.interrupt = wait, interrupted.set
+    return started, interrupted
+
+
+def test_ctrl_c_ends_the_step_and_the_next_call_is_like_a_cold_one(parts):
+    engine, _, program = parts
+    started, interrupted = stall(program)
+    with pytest.raises(KeyboardInterrupt), engine.running([greedy(range(90))]):
+        started.wait()
+        raise KeyboardInterrupt
+    assert interrupted.is_set()
+    result = complete(engine, range(90))
+    assert (result.tokens, result.usage.cached_tokens) == (continuation(range(90), 4), 0)
+
+
+def test_closing_ends_the_step_and_fails_every_call(parts):
+    engine, _, program = parts
+    started, interrupted = stall(program)
+    with engine.running([greedy([1])]) as (running,):
+        started.wait()
+        with engine.running([greedy([2])]) as (queued,):
+            engine.close()
+            assert interrupted.is_set()
+            assert program.closed
+            for pieces in (running, queued):
+                with pytest.raises(PrismError, match="closed"):
+                    next(pieces)
+    with pytest.raises(PrismError, match="closed"):
+        complete(engine, [1])
+
+
+def test_the_engine_thread_may_close_it_as_a_finalizer_would(parts):
+    engine, _, program = parts
+    program.during_step = engine.close
+    with pytest.raises(PrismError, match="closed"):
+        complete(engine, [1])
+
+
+def test_a_failure_outside_a_step_reaches_the_caller(parts):
+    engine, batch, program = parts
+    batch.step = lambda: 1 / 0
+    with pytest.raises(PrismError, match="ZeroDivisionError"):
+        complete(engine, [1])
+    engine.close()
+    assert program.closed

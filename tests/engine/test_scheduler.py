@@ -1,0 +1,33 @@
+from types import SimpleNamespace
+
+import pytest
+
+from prism.engine.scheduler import SHARED_STEP_TOKENS, plan_step
+
+
+def generating(length, computed=0):
+    return SimpleNamespace(tokens=[0] * length, computed=computed, first_output=length - 1)
+
+
+def scoring(length, computed=0):
+    return SimpleNamespace(tokens=[0] * length, computed=computed, first_output=0)
+
+
+@pytest.mark.parametrize(
+    ("jobs", "expected"),
+    [
+        ([], []),
+        ([generating(512)], [(0, 512, 1)]),
+        ([generating(513)], [(0, 512, 0)]),
+        ([generating(513, 512)], [(0, 1, 1)]),
+        ([generating(500), generating(30), generating(5)], [(0, 500, 1), (1, 12, 0)]),
+        ([generating(900), generating(9, 8)], [(1, 1, 1), (0, SHARED_STEP_TOKENS, 0)]),
+        ([scoring(100)], [(0, 4, 4)]),
+        ([scoring(100), generating(9, 8)], [(1, 1, 1), (0, 3, 3)]),
+        ([scoring(100), generating(9)], [(0, 4, 4), (1, 8, 0)]),
+        ([generating(n + 1, n) for n in range(6)], [(n, 1, 1) for n in range(4)]),
+    ],
+)
+def test_decodes_come_first_and_no_limit_is_passed(jobs, expected):
+    shares = plan_step(jobs, max_tokens=512, max_outputs=4)
+    assert [(jobs.index(job), tokens, outputs) for job, tokens, outputs in shares] == expected
