@@ -70,6 +70,10 @@ def _evaluate(op: Op, sources: list[Array], spans: Spans) -> Array:
             return _activate(x, function)
         case ops.Normalise(kind, eps), [x]:
             return _normalise(x, kind, eps)
+        case ops.Hadamard(run), [x, *signs]:
+            index = np.arange(run)
+            matrix = np.where(np.bitwise_count(index[:, np.newaxis] & index) % 2, -1, 1) / run**0.5
+            return (x * signs[0] if signs else x).reshape(-1, run) @ matrix
         case ops.MatMul(), [x, weight]:
             return x @ weight.T
         case ops.Lookup() | ops.Select(), [rows, table]:

@@ -37,8 +37,9 @@ class Prompt(Escapes):
             if sys.stdin.isatty():
                 raise prism.RequestError("there is no prompt: use -p TEXT, -f FILE or a pipe")
             file = _STDIN
-        parts = self.prompt, _read_text(file).removesuffix("\n") if file else None
-        return self.expand("\n\n".join(filter(None, parts)))
+        # Escapes make up for what a command line cannot hold. In a file they are the user's text.
+        content = _read_text(file).removesuffix("\n") if file else None
+        return "\n\n".join(filter(None, (self.expand(self.prompt or ""), content)))
 
 
 @dataclass

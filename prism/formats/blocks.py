@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from prism.formats.codes import Codebook, Trits
 from prism.formats.fields import Bytes, Floats, Integers, Planes, Reals
 
 
@@ -77,7 +78,7 @@ class Scale:
 class BlockFormat(Format):
     """weight = scale * code - minimum, where `group` weights share a scale and a minimum."""
 
-    codes: Integers
+    codes: Integers | Trits | Codebook
     scale: Scale
     minimum: Scale | None = None
     group: int = 32

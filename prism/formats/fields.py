@@ -70,10 +70,11 @@ def read_planes(planes: Planes, blocks: Bytes, count: int) -> NDArray[np.uint32]
 
 @dataclass(frozen=True)
 class Integers:
-    """`raw - zero`, or `table[raw]`, or `raw` in two's complement."""
+    """`step * raw - zero`, or `table[raw]`, or `raw` in two's complement."""
 
     planes: Planes
     zero: int = 0
+    step: int = 1
     table: tuple[int, ...] = ()
     signed: bool = False
 
@@ -83,7 +84,7 @@ class Integers:
         count = 1 << width_of(self.planes)
         if self.signed:
             return (*range(count // 2), *range(-count // 2, 0))
-        return self.table or tuple(range(-self.zero, count - self.zero))
+        return self.table or tuple(self.step * raw - self.zero for raw in range(count))
 
     def read(self, blocks: Bytes, count: int) -> Floats:
         return np.array(self.values, np.float32)[read_planes(self.planes, blocks, count)]
@@ -95,6 +96,12 @@ class Encoding(Enum):
     F32 = "f32"
     F16 = "f16"
     BF16 = "bf16"
+    E4M3 = "e4m3"
+    """Four bits of exponent and three of fraction. All ones is NaN, and there is no infinity."""
+    UE4M3 = "ue4m3"
+    """The same with the sign ignored, and with 0 in place of the positive NaN."""
+    POWER = "power"
+    """2 ** (byte - 128)."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +121,16 @@ class Reals:
                 values = raw.astype(np.uint16).view(np.float16).astype(np.float32)
             case Encoding.BF16:
                 values = (raw << 16).view(np.float32)
+            case Encoding.E4M3 | Encoding.UE4M3:
+                # As a half, these bits are exactly 256 times too small.
+                values = ((raw & 0x7F) << 7).astype(np.uint16).view(np.float16) * np.float32(256)
+                if self.encoding is Encoding.E4M3:
+                    values[raw & 0x7F == 0x7F] = np.nan
+                    values[raw >= 0x80] *= -1
+                else:
+                    values[raw == 0x7F] = 0
+            case Encoding.POWER:
+                values = np.ldexp(np.float32(1), raw.astype(np.int32) - 128)
         return values * np.float32(self.times)
 
 

@@ -17,7 +17,8 @@ from prism.gguf.mapping import map_file
 from prism.gguf.metadata import Metadata
 from prism.gguf.splits import part_names
 
-_FORMATS_BY_ID = {format.id: format for format in FORMATS.values()}
+_LEGACY_Q2_0 = FORMATS["Q2_0_LEGACY"]
+_FORMATS_BY_ID = {format.id: format for format in FORMATS.values() if format is not _LEGACY_Q2_0}
 _MAX_WEIGHTS = 1 << 48
 
 
@@ -55,10 +56,9 @@ def read_gguf(path: str | PathLike[str]) -> GgufFile:
     """Open a GGUF file, or any part of a split one. No weights are read yet."""
     parts = _all_parts(_open_part(Path(path)))
     tensors: dict[str, TensorInfo] = {}
-    for part in parts:
-        for tensor in _view_tensors(part):
-            if tensors.setdefault(tensor.name, tensor) is not tensor:
-                raise damaged(part.path, f"the tensor {tensor.name!r} appears twice")
+    for tensor in _view_all_tensors(parts):
+        if tensors.setdefault(tensor.name, tensor) is not tensor:
+            raise damaged(parts[0].path, f"the tensor {tensor.name!r} appears twice")
 
     path, metadata = parts[0].path, parts[0].header.metadata
     expected = metadata.integer("split.tensors.count", None) if len(parts) > 1 else None
@@ -101,10 +101,27 @@ def _all_parts(given: _Part) -> list[_Part]:
     return parts
 
 
-def _view_tensors(part: _Part) -> Iterator[TensorInfo]:
+def _view_all_tensors(parts: list[_Part]) -> list[TensorInfo]:
+    """Two layouts share Q2_0's number, and only the tensors' sizes tell which a file has."""
+    if parts[0].header.metadata.get("general.quantization_version") == "TQ2_0_G128":
+        raise ModelError(
+            f"{parts[0].path} uses oxibonsai's TQ2_0_G128 layout, which prism cannot run. "
+            "Use the publisher's Q2_0 or PQ2_0 file."
+        )
+    errors = []
+    for formats in (_FORMATS_BY_ID, {**_FORMATS_BY_ID, _LEGACY_Q2_0.id: _LEGACY_Q2_0}):
+        try:
+            return [tensor for part in parts for tensor in _view_tensors(part, formats)]
+        except ModelError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _view_tensors(part: _Part, formats: dict[int, Format]) -> Iterator[TensorInfo]:
     header, spans, end = part.header, [], 0
     for entry in header.tensors:
-        format = _format_of(part.path, entry)
+        if (format := formats.get(entry.type_id)) is None:
+            raise _unsupported(part.path, entry)
         *rows, width = entry.shape
         if width % format.weights or math.prod(filter(None, entry.shape)) > _MAX_WEIGHTS:
             reason = f"the {format} tensor {entry.name!r} cannot have the shape {entry.shape}"
@@ -124,14 +141,12 @@ def _view_tensors(part: _Part) -> Iterator[TensorInfo]:
         yield TensorInfo(entry.name, entry.shape, format, raw)
 
 
-def _format_of(path: Path, entry: TensorEntry) -> Format:
-    if entry.type_id in _FORMATS_BY_ID:
-        return _FORMATS_BY_ID[entry.type_id]
+def _unsupported(path: Path, entry: TensorEntry) -> ModelError:
     from gguf import GGMLQuantizationType  # Slow to import, and needed only to name the type.
 
     name = {kind.value: kind.name for kind in GGMLQuantizationType}.get(entry.type_id)
     kind = f"the type {name}" if name else f"the unknown type {entry.type_id}"
-    raise ModelError(
+    return ModelError(
         f"{path} stores the tensor {entry.name!r} in {kind}, which prism cannot run. "
         "Use another quantisation of the model, such as Q4_K_M or Q8_0."
     )

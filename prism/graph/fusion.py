@@ -12,6 +12,14 @@ from prism.graph.tensor import Graph, Node, Op, Tensor, View
 INT8 = ElementType("INT8", 32, 48)
 """What a quantised matmul reads: groups of 32 signed bytes, each with a scale and sums."""
 
+Head = ops.MatMul | ops.Normalise | ops.Hadamard | ops.Attention
+_ROLES = {
+    ops.MatMul: ("x", "weight"),
+    ops.Normalise: ("x",),
+    ops.Hadamard: ("x", "signs"),
+    ops.Attention: ("x", "key", "value"),
+}
+
 
 @dataclass(frozen=True)
 class Fused(Op):
@@ -21,13 +29,14 @@ class Fused(Op):
 
     - `MatMul`, of "x" and "weight". With a "partner", the gate is x times that second weight.
     - `Normalise`, of "x" or of x + "addend". That "sum" can be an output. This is the row op.
+    - `Hadamard`, of "x" and any "signs".
     - `Attention`, of "x", "key" and "value".
     - None, which passes "x" on.
 
     The outputs are "result" in float32, or "int8" for a quantised matmul, or both.
     """
 
-    head: ops.MatMul | ops.Normalise | ops.Attention | None
+    head: Head | None
     activation: ops.Activation | None
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -43,7 +52,7 @@ class _Group:
     """A fused node to be, in terms of the plain graph's tensors."""
 
     result: Tensor
-    head: ops.MatMul | ops.Normalise | ops.Attention | None = None
+    head: Head | None = None
     activation: ops.Activation | None = None
     inputs: dict[str, Tensor] = field(default_factory=dict)
     sum: Tensor | None = None
@@ -109,14 +118,13 @@ class _Matcher:
         x = peel(ops.Add(), "bias", is_weight=True)
         x = peel(ops.Multiply(), "scale", is_weight=True)
 
-        node = take(lambda n: isinstance(n.op, ops.MatMul | ops.Normalise | ops.Attention))
+        node = take(lambda n: isinstance(n.op, Head))
         if node is None:
             group.inputs["x"] = x
             return group
-        assert isinstance(node.op, ops.MatMul | ops.Normalise | ops.Attention)
+        assert isinstance(node.op, Head)
         group.head = node.op
-        roles = ("x", "weight") if isinstance(node.op, ops.MatMul) else ("x", "key", "value")
-        group.inputs.update(zip(roles, node.sources, strict=False))
+        group.inputs.update(zip(_ROLES[type(node.op)], node.sources, strict=False))
         if isinstance(node.op, ops.MatMul) and "gate" in group.inputs:
             self.pair(group)
         return group

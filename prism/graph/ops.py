@@ -60,6 +60,13 @@ class Normalise(InPlace):
 
 
 @dataclass(frozen=True)
+class Hadamard(InPlace):
+    """Flips any signs given, then applies the orthonormal Walsh-Hadamard transform to each run."""
+
+    run: int
+
+
+@dataclass(frozen=True)
 class MatMul(Op):
     """x @ weight.T"""
 
@@ -121,6 +128,14 @@ def activate(x: Tensor, function: Activation) -> Tensor:
 
 def normalise(x: Tensor, kind: Norm, eps: float = 0.0) -> Tensor:
     return _apply(Normalise(kind, eps), [x], x.shape)
+
+
+def hadamard(x: Tensor, run: int, signs: Tensor | None = None) -> Tensor:
+    _require(run.bit_count() == 1 and run > 0 and x.width % run == 0, x)
+    if signs is None:
+        return _apply(Hadamard(run), [x], x.shape)
+    _require(signs.data is not None and signs.type == F32 and signs.shape == (x.width,), x, signs)
+    return _apply(Hadamard(run), [x, signs], x.shape)
 
 
 def matmul(x: Tensor, weight: Tensor) -> Tensor:

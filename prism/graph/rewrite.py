@@ -65,4 +65,4 @@ def select_early(graph: Graph) -> Graph:
 
 
 def _treats_rows_alone(node: Node) -> bool:
-    return isinstance(node.op, ops.Add | ops.Multiply | ops.Activate | ops.Normalise | ops.MatMul)
+    return isinstance(node.op, ops.InPlace | ops.MatMul) and not isinstance(node.op, ops.Rope)

@@ -27,6 +27,7 @@ def test_bos(cli, variant):
         (["-p", "x"], b"not read", "x"),
         (["-p", r"x\n\t\\n\d"], b"", "x\n\t\\n\\d"),
         (["-p", r"x\n", "--no-escape"], b"", r"x\n"),
+        (["-f", "-"], rb'print("a\n")', r'print("a\n")'),
     ],
 )
 def test_prompt_sources(cli, path, arguments, stdin, text):

@@ -30,6 +30,7 @@ Named = Mapping[str, Tensor]
 @dataclass(frozen=True)
 class Lowered:
     node: Node
+    kernel: str
     instruction: Instruction
 
 
@@ -110,8 +111,8 @@ class Lowering:
         )
         self._emit(node, "rows.rope", record, record.units, record.per_item)
 
-    def _row(self, node: Node, named: Named, head: ops.Normalise | None) -> None:
-        x = named["x"]
+    def _row(self, node: Node, named: Named, head: ops.Normalise | ops.Hadamard | None) -> None:
+        x, norm = named["x"], head if isinstance(head, ops.Normalise) else None
         record = operands.Row(
             units=self._count(node),
             per_item=_tokens_per_item(x),
@@ -120,11 +121,20 @@ class Lowering:
             x=self._at(x),
             addend=self._at(named.get("addend")),
             sum=self._at(named.get("sum")),
-            norm=head.kind.value if head else 0,
-            eps=float(head.eps if head else 0),
+            norm=norm.kind.value if norm else 0,
+            eps=float(norm.eps if norm else 0),
+            hadamard_run=head.run if isinstance(head, ops.Hadamard) else 0,
+            signs=self._at(named.get("signs")),
             finish=self._finish(node, named),
         )
-        self._emit(node, "rows.row_op", record, record.units, record.per_item, scratch=4 * x.width)
+        self._emit(
+            node,
+            "rows.row_op",
+            record,
+            record.units,
+            record.per_item,
+            scratch=4 * round_up(x.width, 32),
+        )
 
     def _matmul(self, node: Node, named: Named) -> None:
         x, weight, partner = named["x"], named["weight"], named.get("partner")
@@ -210,7 +220,7 @@ class Lowering:
         self.scratch_bytes = max(self.scratch_bytes, scratch)
         address, operands = self._kernels.address(kernel), self._records.add(record)
         instruction = Instruction(address, operands, count, per_item, parts, barrier)
-        self.table.append(Lowered(node, instruction))
+        self.table.append(Lowered(node, kernel, instruction))
 
     def _extents(self, tensors: Iterable[Tensor]) -> list[range]:
         placed = (x for x in tensors if x.root.data is None)

@@ -44,6 +44,8 @@ class Worker(NamedTuple):
     cursors: int
     """For each thread and instruction, how much of that thread's share has been claimed."""
     cursor_stride: int
+    clock: int
+    """Where this thread notes the time at each instruction, and at the end."""
     lock: int
     sleeping: int
     acquire: int
@@ -147,6 +149,8 @@ class Row(NamedTuple):
     sum: int
     norm: int
     eps: float
+    hadamard_run: int
+    signs: int
     finish: Finish
 
 
@@ -211,6 +215,14 @@ class Attend(NamedTuple):
     """Where split items leave their chunk's summary, for the last of them to fold."""
     arrivals: int
     finish: Finish
+
+
+class Probe(NamedTuple):
+    memory: int
+    length: int
+
+
+PROBE_CHAINS = 12
 
 
 def to_bytes(record: tuple[Any, ...]) -> bytes:

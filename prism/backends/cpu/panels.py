@@ -3,7 +3,7 @@
 A panel is 32 rows with their blocks interleaved: a block is cut into cells of up to four bytes,
 and the 32 copies of each cell lie side by side. One vector load then gives every row's cell, each
 lane decodes its own row by the type's declaration, and nothing is ever summed across lanes.
-A panel is as large as its rows were in the file.
+A panel is as large as its rows were in the file, unless their codes were in base 3.
 """
 
 from dataclasses import dataclass, replace
@@ -13,7 +13,8 @@ from itertools import pairwise
 from prism.backends.cpu.operands import PANEL
 from prism.formats import F32, BlockFormat, FloatFormat, Format
 from prism.formats.blocks import Scale
-from prism.formats.fields import Bits, Encoding, Integers, Reals, strided
+from prism.formats.codes import Codebook, Trits
+from prism.formats.fields import Bits, Encoding, Integers, Reals, half, strided
 
 
 @dataclass(frozen=True)
@@ -50,13 +51,25 @@ def packed(format: Format, unsigned_bytes: bool) -> Format:
     """The type of a panel's blocks: four neighbouring codes are the same bits of four bytes."""
     if not isinstance(format, BlockFormat):
         return format
+    codes = format.codes
+    if isinstance(codes, Codebook):
+        return format
+    if isinstance(codes, Trits):
+        # Digits are too slow to extract in a tile, so they take two bits each.
+        size, codes = 2 + format.weights // 4, Integers((Bits(2, 2),), zero=1)
+        return packed(replace(format, size=size, codes=codes, scale=Scale(half(0))), unsigned_bytes)
+    # The longer the stride, the more codes share one shift.
     planes = tuple(
-        plane if plane.axes or plane.width == 8 else strided(plane.offset, plane.width, stride=4)
-        for plane in format.codes.planes
+        plane
+        if plane.axes or plane.width == 8
+        else strided(plane.offset, plane.width, stride=min(32, format.weights * plane.width // 8))
+        for plane in codes.planes
     )
-    codes = replace(format.codes, planes=planes)
-    if codes.signed and unsigned_bytes:
-        codes = Integers(planes, zero=128)
+    codes = (
+        Integers(planes, zero=128)
+        if codes.signed and unsigned_bytes
+        else replace(codes, planes=planes)
+    )
     return format if codes == format.codes else replace(format, name=f"{format}p", codes=codes)
 
 

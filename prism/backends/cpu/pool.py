@@ -36,9 +36,11 @@ class Pool:
         self._lead = ctypes.CFUNCTYPE(None, integer, integer)(kernels.address("pool.lead"))
         follow = ctypes.CFUNCTYPE(None, integer)(kernels.address("pool.follow"))
 
-        scratch_bytes, cursor_stride = round_up(scratch_bytes, 4096), round_up(8 * length, 128)
+        scratch_bytes, cursor_stride = round_up(scratch_bytes, 4096), round_up(8 * length + 8, 128)
         self._scratch = allocate(threads * scratch_bytes)
         self._cells = allocate(SHARED.size + threads * (128 + cursor_stride)).view(np.int64)
+        self._clocks = allocate(threads * cursor_stride).view(np.int64)
+        self.clock = self._clocks[: length + 1]
         shared = self._cells.ctypes.data
         self._workers = [
             Worker(
@@ -48,6 +50,7 @@ class Pool:
                 scratch=self._scratch.ctypes.data + number * scratch_bytes,
                 cursors=shared + SHARED.size + 128 * threads,
                 cursor_stride=cursor_stride,
+                clock=self._clocks.ctypes.data + number * cursor_stride,
                 lock=_held_lock(),
                 sleeping=shared + SHARED.size + 128 * number,
                 acquire=_address(ctypes.pythonapi.PyThread_acquire_lock_timed),

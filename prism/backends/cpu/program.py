@@ -1,6 +1,8 @@
 """A graph fused, planned, packed and lowered once, then run a step at a time."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from prism.backends.cpu.lowering import Lowering
 from prism.backends.cpu.memory import BUFFERS, allocate
 from prism.backends.cpu.native import Kernels
 from prism.backends.cpu.pool import Pool, Table
+from prism.backends.cpu.profiler import Profile, StepRecord, summarise
 from prism.backends.cpu.step import CpuPage, Step
 from prism.backends.cpu.weights import Weights
 from prism.backends.interface import Interrupted, Span
@@ -29,9 +32,11 @@ class CpuProgram:
         threads: int,
         release: Callable[[Bytes], None] = lambda rows: None,
         progress: Progress = silent,
+        repack: bool | None = None,
     ) -> None:
         """`release` is told of each part of a weight once that has a packed copy."""
         self.isa, self.threads = isa.choose(), threads
+        self._recorded: list[StepRecord] | None = None
         self._graph = fuse(graph)
         self._limits = _index_limits(self._graph)
         plan = Allocator([BUFFERS]).reserve(self._graph)
@@ -40,7 +45,8 @@ class CpuProgram:
         kernels = Kernels(self.isa, progress)
         tokens = max(x.shape[0] for x in self._graph.leaves if x.is_input)
         self._step = Step(tokens, context, threads)
-        self._weights = Weights(kernels, _multiplied(self._graph))
+        self._weights = Weights(kernels, _multiplied(self._graph), repack)
+        self.repacked = self._weights.repacked
         self._lowering = Lowering(kernels, self.binding, self._weights, self._step)
         for node in self._graph.nodes:
             self._lowering.add(node)
@@ -73,10 +79,24 @@ class CpuProgram:
             if limit and len(values) and not 0 <= values.min() <= values.max() < limit:
                 raise ValueError(f"{x} must be from 0 to {limit - 1}")
         self._step.describe(spans, counts[Rows.TOKENS], counts.get(Rows.OUTPUTS, 0))
+        start = perf_counter()
         if not self._pool.run(self._table):
             self._lowering.clear_counters()
             raise Interrupted
+        if (steps := self._recorded) is not None:
+            steps.append(StepRecord(spans, counts, perf_counter() - start, self._pool.clock.copy()))
         return [self._views[x][: counts[x.rows]] for x in self._graph.outputs]
+
+    @contextmanager
+    def profiling(self) -> Iterator[Profile]:
+        """The profile is filled in on leaving, from the steps that ran meanwhile."""
+        profile, steps = Profile(), list[StepRecord]()
+        self._recorded = steps
+        try:
+            yield profile
+        finally:
+            self._recorded = None
+        summarise(profile, self._lowering.table, steps)
 
     def interrupt(self) -> None:
         self._pool.interrupt()

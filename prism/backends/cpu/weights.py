@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from prism.backends.cpu import panels
+from prism.backends.cpu.machine import available_memory
 from prism.backends.cpu.memory import allocate, round_up
 from prism.backends.cpu.native import Kernels
 from prism.backends.cpu.operands import PANEL, Instruction, Matrix, Pack
@@ -16,18 +17,24 @@ from prism.progress import Progress
 _SLICE_BYTES = 16 << 20
 # Measured: below this many tokens, decoding a panel for each tile beats widening it once.
 _WIDEN_FROM = 17
+# For activations, the first pages of attention state, and the tokenizer.
+_HEADROOM = 256 << 20
 
 
 class Weights:
-    """`resident` weights get a packed copy. Others are read from the file each time."""
+    """A weight with no packed copy is read from the file each time, with the same results."""
 
-    def __init__(self, kernels: Kernels, resident: Iterable[Tensor]) -> None:
+    def __init__(self, kernels: Kernels, resident: Iterable[Tensor], repack: bool | None) -> None:
+        """By default the `resident` weights are packed if all of them fit in memory."""
         self._kernels = kernels
         self._offsets: dict[Tensor, int] = {}
         end = 0
         for weight in dict.fromkeys(resident):
             self._offsets[weight] = end
             end += round_up(_panel_count(weight) * self.panel_bytes(weight), 64)
+        self.repacked = end + _HEADROOM <= available_memory() if repack is None else repack
+        if not self.repacked:
+            self._offsets, end = {}, 0
         self._memory = allocate(end, huge_pages=True)
 
     def formats(self, weight: Tensor) -> tuple[Format, Format, Format]:

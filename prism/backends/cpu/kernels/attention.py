@@ -1,8 +1,8 @@
 """Causal attention on pages of 16-bit integers.
 
-Each query, key and value is scaled to a Euclidean length of 32767, and each chunk's probabilities
-to a sum of 32767. No dot product can then overflow 32 bits, the error is about float16's, and the
-multiplier does twice the work that it does on floats.
+Queries and keys are scaled to a Euclidean length of 2**15. A value is scaled to a largest element
+of 2**13, and a chunk's weights to a sum of at most 2**18. No dot product can then overflow 32 bits,
+the error is about float16's, and the multiplier does twice the work that it does on floats.
 
 A query and one chunk of keys give a summary: a peak score, a sum of weights, and the weighted sum
 of values. Summaries fold in the order of their chunks, whichever thread made them.
@@ -20,6 +20,7 @@ from prism.backends.cpu.kernels.maths import (
     exp2,
     fold,
     larger,
+    larger_magnitude,
     round_to_integer,
 )
 from prism.backends.cpu.kernels.rows import map_rows, reduce_row
@@ -51,21 +52,26 @@ from prism.backends.interface import PAGE
 
 Kernel = Callable[[int, int, int], None]
 BLOCK_BYTES = record_bytes(Block)
-FULL_SCALE = 32767.0
+# A little under the powers of two, to leave room for rounding.
+FULL_SCALE, VALUE_SCALE, WEIGHTS_SCALE = 32767.0, 8191.0, 261_000.0
 KEY_STRIDE = 4 * PAGE
 SCORE_STRIDE = 4 * CHUNK
 # A summary, a running total and a query each have a header of these floats before their vector.
 PEAK, WEIGHT, SCALE, HEADER = 0, 4, 8, 64
 
 
-def _narrow(row: Operand, width: Operand, out: Operand) -> Value:
+def _narrow(row: Operand, width: Operand, out: Operand, is_value: bool = False) -> Value:
     """Writes a row as 16-bit integers, padded with zeros to whole vectors. Returns its scale."""
-    length = lanewise("sqrt", reduce_row(row, width, lambda total, x: simd.fma(x, x, total)))
-    factor = FULL_SCALE / larger(length, TINY)
+    if is_value:
+        scale = reduce_row(row, width, larger_magnitude, 0, larger_magnitude) * (1 / VALUE_SCALE)
+    else:
+        squares = reduce_row(row, width, lambda total, x: simd.fma(x, x, total))
+        scale = lanewise("sqrt", squares) * (1 / FULL_SCALE)
+    factor = 1.0 / larger(scale, TINY)
     for index, mask in spans(width, LANES):
         codes = round_to_integer(load(F32, row + 4 * index, LANES, mask), factor)
         store(out + 2 * index, codes.to(I16))
-    return length * (1 / FULL_SCALE)
+    return scale
 
 
 @staged
@@ -77,7 +83,9 @@ def _store_token(op: Store, row: Value, head: Value, slot: Value, scratch: Value
     for pair in loop(splat(heads.key_width + 1) // 2):
         store(head + pair * KEY_STRIDE + 4 * slot, load(I32, scratch + 4 * pair))
 
-    scale = _narrow(op.value + 4 * row * heads.value_width, heads.value_width, scratch)
+    scale = _narrow(
+        op.value + 4 * row * heads.value_width, heads.value_width, scratch, is_value=True
+    )
     store(head + heads.value_scales + 4 * slot, scale)
     pairs = head + heads.values + slot // 2 * heads.value_stride
     for index in loop(heads.value_width, step=16):
@@ -88,7 +96,7 @@ def _store_token(op: Store, row: Value, head: Value, slot: Value, scratch: Value
 
 @inlined
 def _head_in_page(heads: Heads, block: Block, head: int, position: int) -> int:
-    page = load_integer(block.pages + 8 * (position // PAGE))
+    page: int = load_integer(block.pages + 8 * (position // PAGE))
     return page + heads.start + head * heads.head_bytes
 
 
@@ -190,22 +198,25 @@ def _weigh(
         peaks.set(larger(masked(x, mask, -math.inf), peaks.get()))
     peak = fold(peaks.get(), larger) * factor
 
-    weights, masses = (Variable(splat(0, LANES, F32)) for _ in range(2))
+    weights, masses, heaviest = (Variable(splat(0, LANES, F32)) for _ in range(3))
     for index, mask in spans(seen, LANES):
         weight = masked(exp2(load(F32, scores + 4 * index, LANES) * factor - peak), mask, 0.0)
         mass = masked(weight * scales(heads.value_scales, index), mask, 0.0)
         store(scores + 4 * index, mass)
         weights.set(weights.get() + weight)
         masses.set(masses.get() + mass)
-    mass = fold(masses.get())
+        heaviest.set(larger(heaviest.get(), mass))
+    scale = larger(
+        fold(masses.get()) * (1 / WEIGHTS_SCALE), fold(heaviest.get(), larger) * (1 / FULL_SCALE)
+    )
 
-    factor = FULL_SCALE / larger(mass, TINY)
+    factor = 1.0 / larger(scale, TINY)
     for index in loop(padded, step=LANES):
         codes = round_to_integer(load(F32, scores + 4 * index, LANES), factor).to(I16)
         store(scores + 2 * index, select(index < seen, codes, 0))
     store(summary + PEAK, peak)
     store(summary + WEIGHT, fold(weights.get()))
-    store(summary + SCALE, mass * (1 / FULL_SCALE))
+    store(summary + SCALE, scale)
 
 
 @staged

@@ -6,11 +6,22 @@ from operator import or_
 from llvmlite import ir
 
 from prism.backends.cpu.kernels import simd
-from prism.backends.cpu.kernels.staging import F32, I32, Operand, Value, load, splat
+from prism.backends.cpu.kernels.staging import (
+    F32,
+    I8,
+    I16,
+    I32,
+    Operand,
+    Value,
+    load,
+    select,
+    splat,
+)
 from prism.backends.cpu.operands import PANEL
 from prism.backends.cpu.panels import cells, code_form
 from prism.formats import BlockFormat, Format
 from prism.formats.blocks import Scale
+from prism.formats.codes import Codebook
 from prism.formats.fields import Bits, Encoding, Integers, Planes, Reals, width_of
 
 EACH_BYTE = 0x01010101
@@ -35,6 +46,7 @@ class BlockReader:
         self, format: Format, address: Value, first_row: Operand = 0, lanes: int = PANEL
     ) -> None:
         self.format, self.address, self.first_row, self.lanes = format, address, first_row, lanes
+        self._entries: dict[int, Value] = {}
 
     def cell(self, cell: range) -> Value:
         address = self.address + self.first_row * len(cell) + PANEL * cell.start
@@ -51,19 +63,13 @@ class BlockReader:
 
     def number(self, field: Integers | Reals, index: int = 0) -> Value:
         raw = self.raw(field.planes, index)
-        if isinstance(field, Integers):
+        if isinstance(field, Reals):
+            value = _real(raw, field.encoding)
+            return value if field.times == 1 else value * field.times
+        if field.signed:
             spare = 32 - width_of(field.planes)
-            return ((raw << spare).signed_shift(spare) if field.signed else raw - field.zero).to(
-                F32
-            )
-        match field.encoding:
-            case Encoding.F32:
-                value = raw.bits_as(F32)
-            case Encoding.F16:
-                value = simd.half_to_float(raw)
-            case Encoding.BF16:
-                value = (raw << 16).bits_as(F32)
-        return value if field.times == 1 else value * field.times
+            raw = (raw << spare).signed_shift(spare)
+        return (raw * field.step - field.zero).to(F32)
 
     def scale(self, scale: Scale, group: int) -> Value:
         factors = [self.number(scale.block)] if scale.block else []
@@ -74,16 +80,59 @@ class BlockReader:
     def quad(self, index: int) -> Value:
         """Codes `index` to `index + 3` in the four bytes of each lane, in their `CodeForm`."""
         assert isinstance(self.format, BlockFormat)
-        codes = self.format.codes
+        codes, bias = self.format.codes, code_form(self.format, simd.isa().unsigned_bytes).bias
+        if isinstance(codes, Codebook):
+            return self._codebook_quad(codes, index, bias)
+        assert isinstance(codes, Integers)
         parts = []
         for number, plane in enumerate(codes.planes):
             cell, shift = locate(self.format, plane, index)
             assert plane.position(index + 3) == plane.position(index) + 24
-            target = width_of(codes.planes[:number])
+            target = width_of(codes.planes[:number]) + codes.step.bit_length() - 1
             part = _move(self.cell(cell), shift, target)
             if plane.axes:  # Otherwise each value has its byte to itself.
                 part &= (((1 << plane.width) - 1) << target) * EACH_BYTE
             parts.append(part)
-        form = code_form(self.format, simd.isa().unsigned_bytes)
-        assert form.bias == codes.zero
-        return splat(reduce(or_, parts), self.lanes)
+        raw = reduce(or_, parts)
+        return simd.look_up_bytes([x + bias for x in codes.table], raw) if codes.table else raw
+
+    def _codebook_quad(self, book: Codebook, index: int, bias: int) -> Value:
+        octet, half = divmod(index // 4, 2)
+        # An entry becomes four nibbles. With eight weights, each nibble has two bits for each quad.
+        entry = index // book.run
+        if entry not in self._entries:
+            levels = book.entries
+            nibbles = levels if book.run == 4 else levels[:, :4] | levels[:, 4:] << 2
+            self._entries[entry] = simd.look_up_nibbles(nibbles, self.raw(book.index, entry))
+        numbers = range(16) if book.run == 4 else [nibble >> 2 * half & 3 for nibble in range(16)]
+        top = bias + (book.nudges is not None)
+        table = [top + book.levels[number % len(book.levels)] for number in numbers]
+        quad = simd.look_up_bytes(table, self._entries[entry])
+
+        if book.nudges:
+            return select(self.raw((book.nudges,), octet).equals(0), quad, quad - 2 * EACH_BYTE)
+        assert book.signs
+        signs = self.raw((book.signs,), octet)
+        if book.signs.width == 7:
+            signs |= simd.odd_parity(signs) << 7
+        copies = signs.bits_as(I8).shuffle([byte & -4 for byte in range(4 * self.lanes)])
+        own_bit = splat(0x08040201 << 4 * half, self.lanes, I32).bits_as(I8)
+        codes = quad.bits_as(I8)
+        return select((copies & own_bit).equals(own_bit), 2 * bias - codes, codes).bits_as(I32)
+
+
+def _real(raw: Value, encoding: Encoding) -> Value:
+    match encoding:
+        case Encoding.F32:
+            return raw.bits_as(F32)
+        case Encoding.F16:
+            return simd.half_to_float(raw)
+        case Encoding.BF16:
+            return (raw << 16).bits_as(F32)
+        case Encoding.E4M3:
+            bits = raw.to(I8).to(I16) << 7 & 0xBFFF
+            return simd.half_to_float(select((bits & 0x3F80).equals(0x3F80), 0x7E00, bits)) * 256.0
+        case Encoding.UE4M3:
+            return simd.half_to_float(select(raw.equals(0x7F), 0, raw & 0x7F) << 7) * 256.0
+        case Encoding.POWER:
+            return select(raw < 2, (raw + 1) << 21, (raw - 1) << 23).bits_as(F32)

@@ -8,6 +8,7 @@ from prism.backends.cpu.kernels.maths import (
     activate,
     fold,
     larger,
+    larger_magnitude,
     round_to_integer,
 )
 from prism.backends.cpu.kernels.staging import (
@@ -83,8 +84,7 @@ def _finish(
 
 
 def _store_int8(address: Value, x: Value) -> None:
-    # As integers, NaN is the largest magnitude. So it reaches the scale, and is never lost.
-    largest = fold(x.bits_as(I32) & 0x7FFFFFFF, larger).bits_as(F32)
+    largest = fold(x, larger_magnitude)
     codes = round_to_integer(x, 127.0 / larger(largest, TINY)).to(I8)
     store(address, codes)
     store(address + INT8_SCALE, largest * (1 / 127))

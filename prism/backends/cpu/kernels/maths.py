@@ -24,6 +24,11 @@ def larger(a: Value, b: Operand) -> Value:
     return select(a < b, b, a)
 
 
+def larger_magnitude(a: Value, b: Value) -> Value:
+    """The larger absolute value. As integers NaN is the largest, so it is never lost."""
+    return larger(a.bits_as(I32) & 0x7FFFFFFF, b.bits_as(I32) & 0x7FFFFFFF).bits_as(F32)
+
+
 def smaller(a: Value, b: Operand) -> Value:
     return select(a > b, b, a)
 

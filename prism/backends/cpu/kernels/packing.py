@@ -20,6 +20,8 @@ from prism.backends.cpu.kernels.staging import (
 )
 from prism.backends.cpu.operands import PANEL
 from prism.formats import BlockFormat, FloatFormat, Format
+from prism.formats.codes import Trits
+from prism.formats.fields import Bits, Integers
 
 Kernel = Callable[..., None]
 
@@ -52,15 +54,24 @@ def _recode(reader: BlockReader, target: Format, destination: Value) -> None:
     assert isinstance(source, BlockFormat)
     assert isinstance(target, BlockFormat)
     recoded: dict[range, Value] = {}
-    for old, new in zip(source.codes.planes, target.codes.planes, strict=True):
-        for index in range(source.weights if old != new else 0):
-            cell, shift = locate(target, new, index)
-            bits = reader.raw((old,), index) << shift
-            recoded[cell] = recoded[cell] | bits if cell in recoded else bits
-    if source.codes.signed != target.codes.signed:
+
+    def put(plane: Bits, index: int, value: Value) -> None:
+        cell, shift = locate(target, plane, index)
+        recoded[cell] = recoded[cell] | value << shift if cell in recoded else value << shift
+
+    if isinstance(source.codes, Trits):
+        put(target.scale.planes[0], 0, reader.raw(source.scale.planes, 0))
+        for index, (byte, factor) in enumerate(source.codes.places):
+            digit = (reader.raw((Bits(byte, 8),), 0) * factor & 255) * 3 >> 8
+            put(target.codes.planes[0], index, digit)
+    elif source.codes.values != target.codes.values:
         for index in range(0, source.weights, 4):
             cell, _ = locate(target, target.codes.planes[0], index)
             recoded[cell] = reader.cell(cell) ^ 0x80808080
+    else:
+        for old, new in zip(source.codes.planes, target.codes.planes, strict=True):
+            for index in range(source.weights if old != new else 0):
+                put(new, index, reader.raw((old,), index))
     for cell in panels.cells(target):
         value = recoded[cell] if cell in recoded else reader.cell(cell)
         store(destination + PANEL * cell.start, value.to(ir.IntType(8 * len(cell))))
@@ -111,6 +122,7 @@ def read_row(format: Format) -> Kernel:
                 store(destination, reader.number(format.value))
                 continue
             assert isinstance(format, BlockFormat)
+            assert isinstance(format.codes, Integers)
             for index in range(0, format.weights, 4):
                 codes = reader.quad(index).bits_as(ir.IntType(8)).to(I32, format.codes.signed)
                 group = index // format.group

@@ -10,7 +10,7 @@ not for threads to arrive, so a thread that is slow, asleep or descheduled holds
 from collections.abc import Callable
 
 from prism.backends.cpu.kernels.atomics import atomic_add, atomic_load, atomic_swap
-from prism.backends.cpu.kernels.simd import pause
+from prism.backends.cpu.kernels.simd import note_time, pause
 from prism.backends.cpu.kernels.staging import (
     I64,
     Value,
@@ -59,6 +59,7 @@ def _walk(worker: Worker) -> None:
         instruction = read(Instruction, table + index * INSTRUCTION_BYTES)
         if instruction.barrier:
             _await_items(worker, earlier)
+        note_time(worker.clock + 8 * index)
         runs = (load_integer(instruction.units) + instruction.per_item - 1) // instruction.per_item
         items = runs * instruction.parts
         earlier += items
@@ -107,6 +108,7 @@ def lead() -> Callable[[int, int], None]:
         spins = 0
         while atomic_load(worker.shared + SHARED.active):
             spins = _idle(worker, spins)
+        note_time(worker.clock + 8 * load_integer(worker.shared + SHARED.length))
 
     return kernel
 

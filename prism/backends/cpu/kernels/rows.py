@@ -15,12 +15,14 @@ from prism.backends.cpu.kernels.staging import (
     load,
     load_index,
     load_integer,
+    loop,
     read,
     select,
     spans,
     splat,
     staged,
     store,
+    vector,
     when,
 )
 from prism.backends.cpu.operands import Rope, Row, Select
@@ -78,6 +80,32 @@ def _normalise(op: Row, row: Value, out: Value) -> None:
         map_rows(out, op.width, lambda x: (x - mean) * factor, row)
 
 
+@staged
+def _hadamard(op: Row, row: Value, out: Value) -> None:
+    """Butterflies: between lanes for the short strides, and between vectors for the long ones."""
+    run = splat(op.hadamard_run)
+    factor = 1.0 / lanewise("sqrt", run.to(F32))
+    for index, mask in spans(op.width, LANES):
+        x = Variable(load(F32, row + 4 * index, LANES, mask) * factor)
+        with when(op.signs):
+            x.set(x.get() * load(F32, op.signs + 4 * index, LANES, mask))
+        for stride in (1, 2, 4, 8, 16):
+            with when(run > stride):
+                signs = [-1.0 if lane & stride else 1.0 for lane in range(LANES)]
+                other = x.get().shuffle([lane ^ stride for lane in range(LANES)])
+                x.set(fma(x.get(), Value(vector(F32, LANES)(signs)), other))
+        store(out + 4 * index, x.get(), mask)
+
+    for level in loop(lanewise("ctpop", run - 1), start=LANES.bit_length() - 1):
+        distance = splat(1) << level
+        for start in loop(op.width, step=2 * distance):
+            for index in loop(start + distance, start, step=LANES):
+                low, high = out + 4 * index, out + 4 * (index + distance)
+                a, b = load(F32, low, LANES), load(F32, high, LANES)
+                store(low, a + b)
+                store(high, a - b)
+
+
 def row_op() -> Kernel:
     def kernel(operands: int, item: int, scratch: int) -> None:
         op = read(Row, operands)
@@ -92,6 +120,9 @@ def row_op() -> Kernel:
                 values = total
             if op.norm:
                 _normalise(op, values, scratch)
+                values = scratch
+            if op.hadamard_run:
+                _hadamard(op, values, scratch)
                 values = scratch
             call(op.finish.kernel, op.finish.epilogue, values, 0, 0, row, 1, 0, op.width)
 

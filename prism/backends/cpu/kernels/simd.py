@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 import llvmlite.binding as llvm
+import numpy as np
+from numpy.typing import NDArray
 
 from prism.backends.cpu.isa import AVX2, AVX512_VNNI, AVX_VNNI, NEON, PORTABLE, InstructionSet
 from prism.backends.cpu.kernels.staging import (
@@ -16,16 +18,21 @@ from prism.backends.cpu.kernels.staging import (
     I8,
     I16,
     I32,
+    I64,
     VOID,
     Operand,
     Value,
     bits_in,
+    constant_bytes,
+    gather,
     intrinsic,
     join,
     lanewise,
+    load,
     select,
     splat,
     staged,
+    store,
     vector,
 )
 from prism.backends.cpu.panels import CodeForm
@@ -143,6 +150,53 @@ def dot_shorts(total: Value, a: Value, b: Value) -> Value:
         return total + _native("x86.avx2.pmadd.wd", I32, x, y)
     products = x.to(I32) * y.to(I32)
     return total + (products[0::2] + products[1::2])
+
+
+def look_up_bytes(table: Sequence[int], indices: Value) -> Value:
+    """Replaces each byte, which is below 16, with its entry in a table of 16."""
+    octets = indices.bits_as(I8)
+    entries = Value(vector(I8, octets.lanes)(list(table) * (octets.lanes // 16)))
+    if isa() is NEON:
+        return _native("aarch64.neon.tbl1.v16i8", I8, entries, octets).bits_as(I32)
+    if isa() is not PORTABLE:
+        name = "x86.avx512.pshuf.b.512" if isa() is AVX512_VNNI else "x86.avx2.pshuf.b"
+        return _native(name, I8, entries, octets).bits_as(I32)
+    return _choose([splat(x, octets.lanes, I8) for x in table], octets, 1).bits_as(I32)
+
+
+def look_up_nibbles(table: NDArray[np.intp], indices: Value) -> Value:
+    """From a table [entries, 4] of nibbles, gives each lane its entry, a nibble to a byte."""
+    if isa() is AVX512_VNNI and indices.lanes == 32:
+        # Permuting 64 entries at a time is several times faster than a gather.
+        address = constant_bytes((table << [0, 8, 4, 12]).sum(axis=1).astype("<u2").tobytes())
+        shorts, name = indices.to(I16), "x86.avx512.vpermi2var.hi.512"
+        parts = [load(I16, address + start, 32) for start in range(0, 2 * len(table), 64)]
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        found = _choose([_native(name, I16, low, shorts, high) for low, high in pairs], shorts, 64)
+        found = found.to(I32, signed=False)
+        return found & 0x0F0F | found << 12 & 0x0F0F0000
+    return gather(constant_bytes(table.astype(np.uint8).tobytes()), indices)
+
+
+def _choose(options: Sequence[Value], indices: Value, bit: int) -> Value:
+    """Each lane's option, by the bits of its index from `bit` up."""
+    while len(options) > 1:
+        clear = (indices & bit).equals(0)
+        options = [select(clear, a, b) for a, b in zip(options[::2], options[1::2], strict=True)]
+        bit *= 2
+    return options[0]
+
+
+def odd_parity(x: Value) -> Value:
+    """1 in each lane that has an odd number of bits set. Only the low byte may have any."""
+    return look_up_bytes([nibble.bit_count() % 2 for nibble in range(16)], (x ^ x >> 4) & 15)
+
+
+@staged
+def note_time(address: Value) -> None:
+    """In ticks of some steady length."""
+    counter = "llvm.readcyclecounter" if _is_x86() else "llvm.readsteadycounter"
+    store(address, intrinsic(counter, I64))
 
 
 @staged

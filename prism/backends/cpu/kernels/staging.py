@@ -8,6 +8,7 @@ so sums keep the order in which they are written.
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -183,6 +184,22 @@ def store(address: Operand, x: Value, mask: Value | None = None) -> None:
         intrinsic(f"llvm.masked.store.{type_suffix(x)}.p0", VOID, x, pointer(address), mask)
 
 
+def gather(table: Value, indices: Value) -> Value:
+    """The 32-bit entry that each lane names."""
+    addresses = indices.to(I64, signed=False) * 4 + table
+    pointers = Value(builder().inttoptr(addresses.ir, vector(POINTER, indices.lanes)))
+    name = f"llvm.masked.gather.v{indices.lanes}i32.v{indices.lanes}p0"
+    return intrinsic(name, indices.ir.type, pointers, splat(1, indices.lanes, I1), indices)
+
+
+def constant_bytes(content: bytes) -> Value:
+    """The address of data that becomes part of the kernel."""
+    module, name = builder().module, f"data_{hashlib.sha256(content).hexdigest()[:16]}"
+    if name not in module.globals:
+        cgutils.global_constant(module, name, cgutils.make_bytearray(content)).align = 64
+    return Value(builder().ptrtoint(module.globals[name], I64))
+
+
 def prefetch(address: Operand, level: int = 1) -> None:
     reading, locality, data = (splat(x, kind=I32) for x in (0, 4 - level, 1))
     intrinsic("llvm.prefetch.p0", VOID, pointer(address), reading, locality, data)
@@ -238,7 +255,7 @@ def inlined(function: Function) -> Function:
     return cast(Function, njit(inline="always")(function))
 
 
-def staged(function: Callable[..., Any]) -> Callable[..., Any]:
+def staged(function: Callable[..., None]) -> Callable[..., None]:
     """Lets Numba code call a staged function that returns nothing."""
     return _register(function, lambda arguments: types.void)
 

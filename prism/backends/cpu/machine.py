@@ -1,10 +1,12 @@
-"""How many threads this process can really keep busy."""
+"""How many threads, and how much memory, this process can really use."""
 
 import contextlib
 import os
 import subprocess
 import sys
 from pathlib import Path
+
+import psutil
 
 
 def default_threads(system: Path = Path("/")) -> int:
@@ -35,22 +37,15 @@ def _linux_cores(system: Path, allowed: set[int]) -> int:
 def _other_cores() -> int:
     if sys.platform == "darwin":
         command = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]
-        return (
-            int(subprocess.run(command, capture_output=True, check=False).stdout or 0) or _psutil()
-        )
-    return _psutil()
-
-
-def _psutil() -> int:
-    import psutil
-
+        if performance_cores := subprocess.run(command, capture_output=True, check=False).stdout:
+            return int(performance_cores)
     return psutil.cpu_count(logical=False) or os.cpu_count() or 1
 
 
 def _quotas(system: Path) -> list[int]:
     """Whole CPUs that each enclosing control group allows."""
     quotas = []
-    for folder in control_groups(system, "cpu"):
+    for folder in _control_groups(system, "cpu"):
         # Version 2 has both numbers in one file. No limit is "max" there, and -1 in version 1.
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with contextlib.suppress(OSError, ValueError):
@@ -60,7 +55,18 @@ def _quotas(system: Path) -> list[int]:
     return quotas
 
 
-def control_groups(system: Path, controller: str) -> list[Path]:
+def available_memory(system: Path = Path("/")) -> int:
+    """Bytes that can be taken without swapping. Cached file pages count as free."""
+    limits = [psutil.virtual_memory().available]
+    for folder in _control_groups(system, "memory"):
+        for limit, used in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
+            with contextlib.suppress(OSError, ValueError, KeyError):
+                usage = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                limits.append(int((folder / limit).read_text()) - int(usage[used]))
+    return min(limits)
+
+
+def _control_groups(system: Path, controller: str) -> list[Path]:
     """The folders of this process's control groups and of their ancestors, on Linux."""
     folders = []
     with contextlib.suppress(OSError):
