@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise, starmap
 import numpy as np
 
 from prism.architectures.parameters import ALL, Parameters
+from prism.architectures.rotation import Rotation
 from prism.graph import Tensor, ops
 
 
@@ -32,11 +33,17 @@ class Layer:
 
     parameters: Parameters
     config: Config
+    rotation: Rotation
     index: int = 0
     prefix: str = ""
 
     def block(self, index: int) -> "Layer":
         return replace(self, index=index, prefix=f"blk.{index}.")
+
+    def embed(self, tokens: Tensor, name: str) -> Tensor:
+        name = f"{self.prefix}{name}.weight"
+        table = self.parameters.matrix(name, self.config.vocabulary, self.config.width)
+        return self.rotation.restore(name, ops.lookup(tokens, table))
 
     def rms_norm(self, x: Tensor, name: str) -> Tensor:
         weight = self.parameters.vector(f"{self.prefix}{name}.weight", x.width)
@@ -48,7 +55,8 @@ class Layer:
         """A matmul by `part` of a weight's rows, then the scale and the bias if there are any."""
         name, parameters = self.prefix + name, self.parameters
         source = tied_to if tied_to and f"{name}.weight" not in parameters else name
-        y = ops.matmul(x, parameters.matrix(f"{source}.weight", rows, x.width, part))
+        weight = parameters.matrix(f"{source}.weight", rows, x.width, part)
+        y = ops.matmul(self.rotation.input_for(weight.name, x), weight)
         if f"{name}.scale" in parameters:
             scale = parameters.values(f"{name}.scale", 1)
             y = ops.multiply(y, ops.constant(np.repeat(scale, y.width)))

@@ -6,6 +6,7 @@ from prism.architectures import llama, qwen3
 from prism.architectures.blocks import Config, Family, Layer
 from prism.architectures.parameters import Parameters
 from prism.architectures.rope import read_rope
+from prism.architectures.rotation import read_rotation
 from prism.errors import ModelError
 from prism.gguf import GgufFile
 from prism.graph import Graph, Tensor, ops
@@ -41,11 +42,11 @@ def build_decoder(file: GgufFile, context: int | None = None) -> Decoder:
     family = _find_family(file, parameters)
     context = context or min(parameters.count("context_length"), MAX_CONTEXT)
     config = _read_config(parameters, family, context)
-    model = Layer(parameters, config)
+    model = Layer(parameters, config, read_rotation(parameters))
 
     tokens = ops.indices("tokens", STEP_TOKENS)
     output_rows = ops.indices("output_rows", STEP_OUTPUTS, Rows.OUTPUTS)
-    x = ops.lookup(tokens, parameters.matrix("token_embd.weight", config.vocabulary, config.width))
+    x = model.embed(tokens, "token_embd")
     for index in range(config.layers):
         x = family.block(x, model.block(index))
     x = model.rms_norm(ops.select(output_rows, x), "output_norm")
@@ -71,8 +72,6 @@ def _find_family(file: GgufFile, parameters: Parameters) -> Family:
         raise ModelError(f"{name} models with experts are not supported")
     if not metadata.flag(parameters.key("attention.causal"), True):
         raise ModelError(f"{name} models whose attention is not causal are not supported")
-    if unknown := [key for key in metadata if key.startswith("prism.")]:
-        raise ModelError(f"the file sets {unknown[0]!r}, which prism does not apply")
     return FAMILIES[name]
 
 

@@ -43,6 +43,26 @@ VARIANTS = {
 }
 
 
+def rotated(metadata, tensors, listed=(*LINEAR, "attn_qkv", "output"), embedding=True, **keys):
+    """The metadata of a file whose stored weights are to be taken as rotated."""
+    names = [name for name in tensors if name.endswith(".weight") and name.split(".")[-2] in listed]
+    tied = embedding and "output.weight" not in tensors
+    widths = sorted({tensors[name].shape[1] for name in [*names, "token_embd.weight"]})[::-1]
+    settings = {
+        "version": 2 if tied else 1,
+        "tied_output": tied or None,
+        "block_size": 32,
+        "transform": "normalized-sylvester-walsh-hadamard",
+        "axis": "input-last-dimension",
+        "sign_mode": "explicit",
+        "sign_widths": widths,
+        "sign_values": np.random.default_rng(2).choice([-1, 1], sum(widths)).tolist(),
+        "weight_names": names,
+        "inverse_weight_names": ["token_embd.weight"] if embedding else None,
+    } | keys
+    return metadata | {f"prism.hadamard.{k}": v for k, v in settings.items() if v is not None}
+
+
 def variant(
     architecture, settings=None, factors=(), extras=(), fused=False, value_width=None, **shape
 ):
