@@ -18,7 +18,8 @@ from prism.gguf.metadata import Metadata
 from prism.gguf.splits import part_names
 
 _LEGACY_Q2_0 = FORMATS["Q2_0_LEGACY"]
-_FORMATS_BY_ID = {format.id: format for format in FORMATS.values() if format is not _LEGACY_Q2_0}
+_MODERN_FORMATS = {format.id: format for format in FORMATS.values() if format is not _LEGACY_Q2_0}
+_LEGACY_FORMATS = _MODERN_FORMATS | {_LEGACY_Q2_0.id: _LEGACY_Q2_0}
 _MAX_WEIGHTS = 1 << 48
 
 
@@ -55,8 +56,9 @@ class GgufFile:
 def read_gguf(path: str | PathLike[str]) -> GgufFile:
     """Open a GGUF file, or any part of a split one. No weights are read yet."""
     parts = _all_parts(_open_part(Path(path)))
+    formats = _choose_formats(parts)
     tensors: dict[str, TensorInfo] = {}
-    for tensor in _view_all_tensors(parts):
+    for tensor in (tensor for part in parts for tensor in _view_tensors(part, formats)):
         if tensors.setdefault(tensor.name, tensor) is not tensor:
             raise damaged(parts[0].path, f"the tensor {tensor.name!r} appears twice")
 
@@ -76,7 +78,11 @@ class _Part:
 
 def _open_part(path: Path) -> _Part:
     mapping = map_file(path)
-    return _Part(path, parse_header(path, mapping), np.frombuffer(mapping, np.uint8))
+    header = parse_header(path, mapping)
+    for entry in header.tensors:
+        if entry.type_id not in _MODERN_FORMATS:
+            raise _unsupported(path, entry)
+    return _Part(path, header, np.frombuffer(mapping, np.uint8))
 
 
 def _all_parts(given: _Part) -> list[_Part]:
@@ -101,44 +107,68 @@ def _all_parts(given: _Part) -> list[_Part]:
     return parts
 
 
-def _view_all_tensors(parts: list[_Part]) -> list[TensorInfo]:
-    """Two layouts share Q2_0's number, and only the tensors' sizes tell which a file has."""
-    if parts[0].header.metadata.get("general.quantization_version") == "TQ2_0_G128":
+@dataclass(frozen=True)
+class _Span:
+    """The bytes that a tensor takes in its file, if it has this format."""
+
+    entry: TensorEntry
+    format: Format
+    start: int
+    end: int
+
+
+def _choose_formats(parts: list[_Part]) -> dict[int, Format]:
+    """Two layouts share Q2_0's number, and only the room that tensors take tells them apart."""
+    if str(parts[0].header.metadata.get("general.quantization_version")) == "TQ2_0_G128":
         raise ModelError(
             f"{parts[0].path} uses oxibonsai's TQ2_0_G128 layout, which prism cannot run. "
             "Use the publisher's Q2_0 or PQ2_0 file."
         )
-    errors = []
-    for formats in (_FORMATS_BY_ID, {**_FORMATS_BY_ID, _LEGACY_Q2_0.id: _LEGACY_Q2_0}):
-        try:
-            return [tensor for part in parts for tensor in _view_tensors(part, formats)]
-        except ModelError as error:
-            errors.append(error)
-    raise errors[0]
+    filled = [part for part in parts if part.header.tensors]
+    legacy, modern = _find_ends(filled, _LEGACY_FORMATS), _find_ends(filled, _MODERN_FORMATS)
+    if not (legacy and modern):
+        return _LEGACY_FORMATS if legacy else _MODERN_FORMATS
+    # The offsets allow both. A file too short for the modern layout may be a download that
+    # stopped, so it is legacy only if it ends just where that layout does.
+    too_short = any(part.content.size < end for part, end in modern)
+    exact = all(
+        part.content.size in (end, align(end, part.header.alignment)) for part, end in legacy
+    )
+    return _LEGACY_FORMATS if too_short and exact else _MODERN_FORMATS
 
 
-def _view_tensors(part: _Part, formats: dict[int, Format]) -> Iterator[TensorInfo]:
-    header, spans, end = part.header, [], 0
+def _find_ends(parts: list[_Part], formats: dict[int, Format]) -> list[tuple[_Part, int]]:
+    """Where each part's last tensor ends. Empty if the offsets rule these formats out."""
+    try:
+        return [(part, _lay_out(part, formats)[-1].end) for part in parts]
+    except ModelError:
+        return []
+
+
+def _lay_out(part: _Part, formats: dict[int, Format]) -> list[_Span]:
+    header, spans, end = part.header, [], part.header.data_start
     for entry in header.tensors:
-        if (format := formats.get(entry.type_id)) is None:
-            raise _unsupported(part.path, entry)
+        format, start = formats[entry.type_id], header.data_start + entry.offset
         *rows, width = entry.shape
         if width % format.weights or math.prod(filter(None, entry.shape)) > _MAX_WEIGHTS:
             reason = f"the {format} tensor {entry.name!r} cannot have the shape {entry.shape}"
             raise damaged(part.path, reason)
         # A gap or an overlap means that the writer had other sizes in mind than ours.
-        if entry.offset != align(end, header.alignment):
+        if start != align(end, header.alignment):
             raise damaged(part.path, f"the tensor {entry.name!r} does not follow the one before")
-        raw_shape = (*rows, format.row_bytes(width))
-        end = entry.offset + math.prod(raw_shape)
-        spans.append((entry, format, raw_shape, end))
+        end = start + math.prod(rows) * format.row_bytes(width)
+        spans.append(_Span(entry, format, start, end))
+    return spans
 
-    if spans and header.data_start + end > part.content.size:
-        raise incomplete(part.path, "its tensors", header.data_start + end, part.content.size)
-    data = part.content[header.data_start :]
-    for entry, format, raw_shape, end in spans:
-        raw = data[entry.offset : end].reshape(raw_shape)
-        yield TensorInfo(entry.name, entry.shape, format, raw)
+
+def _view_tensors(part: _Part, formats: dict[int, Format]) -> Iterator[TensorInfo]:
+    spans = _lay_out(part, formats)
+    if spans and spans[-1].end > part.content.size:
+        raise incomplete(part.path, "its tensors", spans[-1].end, part.content.size)
+    for span in spans:
+        *rows, width = span.entry.shape
+        raw = part.content[span.start : span.end].reshape(*rows, span.format.row_bytes(width))
+        yield TensorInfo(span.entry.name, span.entry.shape, span.format, raw)
 
 
 def _unsupported(path: Path, entry: TensorEntry) -> ModelError:
