@@ -1,5 +1,6 @@
 """The instruction sets that kernels can be compiled for, and the choice between them."""
 
+import ctypes
 import os
 import platform
 from dataclasses import dataclass
@@ -40,10 +41,18 @@ def available() -> tuple[InstructionSet, ...]:
         features = {name for name, present in llvm.get_host_cpu_features().items() if present}
     except RuntimeError:
         features = set()
-    # LLVM cannot list a Mac's features, but all of Apple's Arm processors have these.
-    if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
+    if _has_arm_dot_product():
         features.update(NEON.features)
     return tuple(isa for isa in INSTRUCTION_SETS if features.issuperset(isa.features))
+
+
+def _has_arm_dot_product() -> bool:
+    """LLVM reports it on neither Linux nor macOS."""
+    system = platform.system(), platform.machine()
+    if system == ("Linux", "aarch64"):
+        at_hwcap, hwcap_asimddp = 16, 1 << 20
+        return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(at_hwcap)) & hwcap_asimddp)
+    return system == ("Darwin", "arm64")  # All of Apple's Arm processors have it.
 
 
 def choose() -> InstructionSet:
