@@ -4,6 +4,7 @@ import os
 import weakref
 from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any, Literal, Self, TypeAlias, Unpack, overload
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from prism.architectures import MAX_CONTEXT, build_decoder
 from prism.backends.cpu.machine import default_threads
+from prism.backends.cpu.profiler import Limits, Profile, measure_limits
 from prism.backends.cpu.program import CpuProgram
 from prism.conversion import resolve
 from prism.engine.batch import Batch
@@ -18,7 +20,7 @@ from prism.engine.jobs import Generation, Scoring
 from prism.engine.loop import Engine
 from prism.engine.options import Options, number, settle
 from prism.engine.results import Completion, Piece, join
-from prism.errors import ModelError, RequestError
+from prism.errors import ModelError, PrismError, RequestError
 from prism.formats.fields import Floats
 from prism.gguf import read_gguf, release_pages
 from prism.progress import Progress, silent
@@ -37,20 +39,22 @@ def load(
     threads: int | None = None,
     context: int | None = None,
     chat_template: str | None = None,
+    repack: bool | None = None,
     progress: Progress = silent,
 ) -> "Model":
     """Open a GGUF file, a checkpoint folder, "owner/repo" or "owner/repo:QUANT".
 
     `threads` defaults to the cores that this process may use, and `context` to the length that the
     model was trained on; memory follows the length in use. `chat_template` is Jinja source that
-    replaces the file's. `progress(stage, done, total)` hears of downloads and other slow stages.
+    replaces the file's. `repack=False` runs from the mapped file, slowly, which is the default only
+    for a model larger than memory. `progress(stage, done, total)` hears of each slow stage.
     """
     if threads is not None:
         threads = number("threads", threads, int, 1, MAX_THREADS)
     if context is not None:
         context = number("context", context, int, 2, MAX_CONTEXT)
     path = resolve(model, progress)
-    return Model(path, threads or default_threads(), context, chat_template, progress)
+    return Model(path, threads or default_threads(), context, chat_template, repack, progress)
 
 
 class Model:
@@ -62,17 +66,22 @@ class Model:
         threads: int,
         context: int | None,
         chat_template: str | None,
+        repack: bool | None,
         progress: Progress,
     ) -> None:
         with read_gguf(path) as file, ThreadPoolExecutor(1) as background:
             self.path, self.metadata = file.path, file.metadata
             decoder = build_decoder(file, context)
             tokenizer = background.submit(Tokenizer, file.metadata)
-            program = CpuProgram(decoder.graph, decoder.context, threads, release_pages, progress)
+            program = CpuProgram(
+                decoder.graph, decoder.context, threads, release_pages, progress, repack
+            )
+            self._program = weakref.ref(program)
             self._engine = Engine(Batch(decoder, program))
             weakref.finalize(self, self._engine.close)
         self.context, self.vocabulary_size = decoder.context, decoder.vocabulary
         self.threads, self.isa = threads, program.isa.name
+        self._instruction_set = program.isa
         try:
             self.tokenizer = tokenizer.result()
             if len(self.tokenizer) > self.vocabulary_size:
@@ -130,6 +139,16 @@ class Model:
         with self._engine.running([Scoring(tokens, self.vocabulary_size)]) as (results,):
             (logits,) = results
         return logits
+
+    def profile(self) -> AbstractContextManager[Profile]:
+        """Times each op of the steps that run inside the `with` block. Read it after leaving."""
+        if (program := self._program()) is None:
+            raise PrismError("the model is closed")
+        return program.profiling()
+
+    def machine_limits(self) -> Limits:
+        """Measures how fast this many threads can read memory, and multiply."""
+        return measure_limits(self._instruction_set, self.threads)
 
     def close(self) -> None:
         """Stop the model's threads and free its memory. Calls in progress raise an error."""

@@ -34,6 +34,9 @@ class Loader(Source):
         str,
         Option("-ngl", "--gpu-layers", "--n-gpu-layers", metavar="N", help="Layers on a GPU."),
     ] = "0"
+    no_repack: Annotated[
+        bool, Option("-nr", "--no-repack", help="Run from the mapped file: less memory, slower.")
+    ] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,6 +55,7 @@ class Loader(Source):
                 threads=threads,
                 context=context or None,
                 chat_template=chat_template,
+                repack=False if self.no_repack else None,
                 progress=progress,
             )
 

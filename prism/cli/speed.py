@@ -1,9 +1,10 @@
 """Times prompts and decoding by the wall clock, as a caller of `prism` would see them."""
 
 from collections.abc import Callable
+from dataclasses import asdict
 from random import Random
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import prism
 
@@ -24,21 +25,30 @@ def measure(
     model: "prism.Model", test: Test, repetitions: int, progress: Callable[[str, int, int], None]
 ) -> list[float]:
     """Tokens per second in each repetition, after a warm-up that also caches the depth."""
-    vocabulary = range(model.vocabulary_size)
-    history = Random(0).choices(vocabulary, k=test.depth)  # The same in all tests, to be reused.
-    options = prism.Options(temperature=0, ignore_eos=True, draft=0, cache=test.depth > 0)
-    fresh, samples = Random(), []
+    samples = []
     for done in range(repetitions + 1):
         progress(
             f"Timing {test.test}: {test.tokens} tokens at depth {test.depth}", done, repetitions + 1
         )
-        if test.test == "prompt":
-            prompt = history + fresh.choices(vocabulary, k=test.tokens)
-            samples.append(_prompt_speed(model, prompt, options))
-        else:
-            prompt = [*history, fresh.choice(vocabulary)]
-            samples.append(_decode_speed(model, prompt, test.tokens, options))
+        samples.append(_speed(model, test))
     return samples[1:]
+
+
+def profile_ops(model: "prism.Model", test: Test) -> list[dict[str, Any]]:
+    """One more run of a test that has been measured, by op, slowest first."""
+    with model.profile() as profile:
+        _speed(model, test)
+    ops = [{"name": name, **asdict(op)} for name, op in profile.ops.items() if op.seconds]
+    return sorted(ops, key=lambda op: -op["seconds"])
+
+
+def _speed(model: "prism.Model", test: Test) -> float:
+    vocabulary = range(model.vocabulary_size)
+    history = Random(0).choices(vocabulary, k=test.depth)  # The same in all tests, to be reused.
+    options = prism.Options(temperature=0, ignore_eos=True, draft=0, cache=test.depth > 0)
+    if test.test == "prompt":
+        return _prompt_speed(model, history + Random().choices(vocabulary, k=test.tokens), options)
+    return _decode_speed(model, [*history, Random().choice(vocabulary)], test.tokens, options)
 
 
 def _prompt_speed(model: "prism.Model", prompt: list[int], options: "prism.Options") -> float:

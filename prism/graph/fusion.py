@@ -1,16 +1,26 @@
 """The pass that merges plain ops into the few that backends run, so that models stay plain."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from prism.formats import BlockFormat, ElementType
+from prism.formats import F32, BlockFormat, ElementType
 from prism.graph import ops
 from prism.graph.rewrite import Copies, select_early
 from prism.graph.tensor import Graph, Node, Op, Tensor, View
 
 INT8 = ElementType("INT8", 32, 48)
 """What a quantised matmul reads: groups of 32 signed bytes, each with a scale and sums."""
+INT8_LONG = ElementType("INT8_LONG", 256, 8 * INT8.size)
+"""Eight such groups with equal scales. It is coarser, and saves one operation in ten."""
+
+
+def input_type(weight: ElementType) -> ElementType:
+    """Long groups go with long blocks, as in llama.cpp, so prism is never the less exact."""
+    if not isinstance(weight, BlockFormat):
+        return F32
+    return INT8_LONG if weight.weights == INT8_LONG.weights else INT8
+
 
 Head = ops.MatMul | ops.Normalise | ops.Hadamard | ops.Attention
 _ROLES = {
@@ -41,6 +51,10 @@ class Fused(Op):
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
 
+    def weights(self, node: Node) -> list[Tensor]:
+        named = zip(self.inputs, node.sources, strict=True)
+        return [x for role, x in named if role in ("weight", "partner")]
+
     def overwrites(self, slot: int) -> bool:
         if self.inputs[slot] in ("x", "addend"):
             return not isinstance(self.head, ops.MatMul | ops.Attention)
@@ -58,8 +72,14 @@ class _Group:
     sum: Tensor | None = None
 
     @property
-    def reads_int8(self) -> bool:
-        return "weight" in self.inputs and _is_quantised(self.inputs["weight"])
+    def input_type(self) -> ElementType:
+        return input_type(self.inputs["weight"].type) if "weight" in self.inputs else F32
+
+    def can_write(self, type: ElementType) -> bool:
+        """Whether each piece of the result that one thread makes holds whole groups."""
+        if isinstance(self.head, ops.MatMul):
+            return type == INT8
+        return self.inputs.get("value", self.result).width % type.weights == 0
 
 
 def fuse(graph: Graph) -> Graph:
@@ -140,7 +160,7 @@ class _Matcher:
         gate = group.inputs["gate"]
         if gate.node and isinstance(gate.node.op, ops.MatMul) and self.uses[gate] == 1:
             x, partner = gate.node.sources
-            if x is group.inputs["x"] and _is_quantised(partner) == group.reads_int8:
+            if x is group.inputs["x"] and input_type(partner.type) == group.input_type:
                 self.taken.add(gate.node)
                 del group.inputs["gate"]
                 group.inputs["partner"] = partner
@@ -160,47 +180,42 @@ class _Matcher:
 
 
 def _build(groups: list[_Group | Node], graph: Graph) -> Graph:
-    wanted_as_int8, wanted_as_float = set[Tensor](), set(graph.outputs)
+    wanted: defaultdict[Tensor, set[ElementType]] = defaultdict(set)
+    for x in graph.outputs:
+        wanted[x].add(F32)
     for group in groups:
         if isinstance(group, Node):
-            wanted_as_float.update(group.sources)
-            continue
-        for role, x in group.inputs.items():
-            (wanted_as_int8 if role == "x" and group.reads_int8 else wanted_as_float).add(x)
+            for x in group.sources:
+                wanted[x].add(F32)
+        else:
+            for role, x in group.inputs.items():
+                wanted[x].add(group.input_type if role == "x" else F32)
 
-    floats, int8s = Copies(), dict[Tensor, Tensor]()
+    floats, int8s = Copies(), dict[tuple[Tensor, ElementType], Tensor]()
 
-    def as_int8(x: Tensor) -> Tensor:
-        if x not in int8s:
-            int8s[x] = _int8_like(x)
-            Node(Fused(None, None, ("x",), ("int8",)), (floats[x],), (int8s[x],))
-        return int8s[x]
+    def typed(x: Tensor, type: ElementType) -> Tensor:
+        if type != F32 and (x, type) not in int8s:
+            int8s[x, type] = Tensor(x.shape, type, rows=x.rows)
+            Node(Fused(None, None, ("x",), ("int8",)), (floats[x],), (int8s[x, type],))
+        return floats[x] if type == F32 else int8s[x, type]
 
     for group in groups:
         if isinstance(group, Node):
             floats.repeat(group)
             continue
-        x, result = group.inputs.pop("x"), group.result
-        inputs = {"x": as_int8(x) if group.reads_int8 else floats[x]}
-        inputs.update((role, floats[source]) for role, source in group.inputs.items())
-        outputs = {}
+        others = sorted((role, x) for role, x in group.inputs.items() if role != "x")
+        inputs = {"x": typed(group.inputs["x"], group.input_type)}
+        inputs.update((role, floats[x]) for role, x in others)
+        result, outputs = group.result, {}
         if group.sum:
             outputs["sum"] = floats[group.sum] = replace(group.sum)
-        # Attention writes one head at a time, so its int8 groups must not span two heads.
-        if result in wanted_as_int8 and inputs.get("value", result).width % INT8.weights == 0:
-            outputs["int8"] = int8s[result] = _int8_like(result)
-        if result in wanted_as_float or "int8" not in outputs:
-            floats[result] = replace(result)
-            outputs["result"] = floats[result]
-        order = tuple(role for role in ("sum", "result", "int8") if role in outputs)
-        op = Fused(group.head, group.activation, tuple(inputs), order)
-        Node(op, tuple(inputs.values()), tuple(outputs[role] for role in order))
+        int8 = next(
+            (x for x in (INT8, INT8_LONG) if x in wanted[result] and group.can_write(x)), None
+        )
+        if wanted[result] != {int8}:
+            outputs["result"] = floats[result] = replace(result)
+        if int8:
+            outputs["int8"] = int8s[result, int8] = Tensor(result.shape, int8, rows=result.rows)
+        op = Fused(group.head, group.activation, tuple(inputs), tuple(outputs))
+        Node(op, tuple(inputs.values()), tuple(outputs.values()))
     return Graph(floats[x] for x in graph.outputs)
-
-
-def _int8_like(x: Tensor) -> Tensor:
-    return Tensor(x.shape, INT8, x.name, x.rows)
-
-
-def _is_quantised(weight: Tensor) -> bool:
-    return isinstance(weight.type, BlockFormat)

@@ -49,3 +49,15 @@ def test_table_of_several_thread_counts(cli, path):
 )
 def test_refusals(cli, path, arguments, cause):
     assert cause in cli("bench", path, *arguments.split()).error
+
+
+def test_profile_counts_the_work_of_each_op(cli, path):
+    arguments = "-p", 10, "-n", 0, "-r", 1, "--profile"
+    report = cli("bench", path, *arguments, "--json").json
+    ops = {op["name"]: op for op in report["results"][0]["ops"]}
+    # Two layers of four heads of 16, over 1 + 2 + ... + 10 keys and as many values.
+    assert ops["attention"]["operations"] == 2 * 4 * 16 * 55 * 2 * 2
+    head = ops["matmul F32 320x64"]
+    assert (head["nbytes"], head["operations"]) == (4 * 320 * 64, 2 * 320 * 64)
+    assert report["limits"].keys() == {"bytes_per_second", "operations_per_second"}
+    assert "GOP/s (of " in cli("bench", path, *arguments).out

@@ -8,7 +8,7 @@ from typing import Any
 from prism.backends.cpu import operands
 from prism.backends.cpu.memory import allocate, round_up
 from prism.backends.cpu.native import Kernels
-from prism.backends.cpu.operands import ATTENTION_ROWS, BLOCK, CHUNK, PANEL, Instruction
+from prism.backends.cpu.operands import ATTENTION_ROWS, BLOCK, CHUNK, PANEL, SPARE_ROWS, Instruction
 from prism.backends.cpu.pool import Records
 from prism.backends.cpu.step import SUMMARY_SLOTS, Step
 from prism.backends.cpu.weights import Weights
@@ -18,8 +18,8 @@ from prism.graph.fusion import Fused
 from prism.graph.plan import Binding
 from prism.graph.tensor import View
 
-# A matmul's item is one panel for up to this many tokens.
-_MATMUL_TOKENS = 258
+# A matmul's item is one panel. Tokens are cut into runs too, if that gives a thread fewer items.
+_ITEMS_PER_THREAD, _LEAST_TOKENS = 8, 60
 # A row-wise item is about this many values: enough to be worth claiming.
 _ROW_ITEM_VALUES = 8192
 _NO_MATRIX = operands.Matrix._make([0] * len(operands.Matrix._fields))
@@ -138,10 +138,11 @@ class Lowering:
 
     def _matmul(self, node: Node, named: Named) -> None:
         x, weight, partner = named["x"], named["weight"], named.get("partner")
-        both = (weight, partner or weight)
+        both, panels = (weight, partner or weight), -(-weight.shape[0] // PANEL)
+        runs = -(-_ITEMS_PER_THREAD * self._step.threads // panels)
         record = operands.MatMul(
             units=self._count(node),
-            per_item=_MATMUL_TOKENS,
+            per_item=round_up(-(-x.shape[0] // runs), _LEAST_TOKENS),
             x=self._at(x),
             x_stride=x.strides[0],
             weight=self._weights.matrix(weight),
@@ -149,9 +150,8 @@ class Lowering:
             wide_bytes=max(map(self._weights.wide_bytes, both)),
             finish=self._finish(node, named),
         )
-        products = 2 * (record.per_item + 6) * 4 * PANEL
+        products = 2 * (record.per_item + SPARE_ROWS) * 4 * PANEL
         scratch = products + record.wide_bytes + max(map(self._weights.panel_bytes, both))
-        panels = -(-weight.shape[0] // PANEL)
         self._emit(node, "matmul.multiply", record, record.units, record.per_item, panels, scratch)
 
     def _attention(self, node: Node, named: Named, op: ops.Attention) -> None:
@@ -196,6 +196,7 @@ class Lowering:
             residual=self._at(named.get("residual")),
             result=self._at(named.get("result")),
             int8=self._at(named.get("int8")),
+            int8_run=named["int8"].type.weights if "int8" in named else 0,
         )
         return operands.Finish(
             self._kernels.address("epilogue.finish"), self._records.add(epilogue)

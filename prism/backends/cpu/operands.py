@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 PANEL = 32
 """Rows of weights that are packed, and multiplied, side by side."""
+SPARE_ROWS = 6
+"""A tile may write this many rows of products beyond the last token."""
 
 # Where the parts of one group of `fusion.INT8` lie, after its 32 signed bytes. Sums are negated,
 # since they serve to subtract the weights' zero point or minimum.
@@ -80,6 +82,8 @@ class Epilogue(NamedTuple):
     residual: int
     result: int
     int8: int
+    int8_run: int
+    """Values that share a scale. A rectangle must start and end at a multiple of this."""
 
 
 class Finish(NamedTuple):

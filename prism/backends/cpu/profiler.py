@@ -15,8 +15,8 @@ from prism.backends.cpu.machine import available_memory
 from prism.backends.cpu.memory import allocate
 from prism.backends.cpu.native import Kernels
 from prism.backends.cpu.operands import PROBE_CHAINS, Instruction, Probe
+from prism.backends.cpu.pages import CpuPage
 from prism.backends.cpu.pool import Pool, Records, Table
-from prism.backends.cpu.step import CpuPage
 from prism.backends.interface import Span
 from prism.graph import ops
 from prism.graph.fusion import Fused
@@ -71,7 +71,8 @@ def _work(lowered: Lowered, step: StepRecord) -> tuple[str, int, int]:
     rows = step.counts[node.results[0].rows]
     head = node.op.head if isinstance(node.op, Fused) else node.op
     if isinstance(head, ops.MatMul):
-        weights = [x for x in node.sources if x.shape == node.sources[1].shape and x.node is None]
+        assert isinstance(node.op, Fused)
+        weights = node.op.weights(node)
         name = " and ".join(f"{x.type} {x.shape[0]}x{x.width}" for x in weights)
         nbytes = sum(x.nbytes for x in weights) if rows else 0
         return f"matmul {name}", nbytes, sum(2 * rows * x.shape[0] * x.width for x in weights)

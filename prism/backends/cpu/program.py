@@ -12,9 +12,10 @@ from prism.backends.cpu import isa
 from prism.backends.cpu.lowering import Lowering
 from prism.backends.cpu.memory import BUFFERS, allocate
 from prism.backends.cpu.native import Kernels
+from prism.backends.cpu.pages import CpuPage, PageStore
 from prism.backends.cpu.pool import Pool, Table
 from prism.backends.cpu.profiler import Profile, StepRecord, summarise
-from prism.backends.cpu.step import CpuPage, Step
+from prism.backends.cpu.step import Step
 from prism.backends.cpu.weights import Weights
 from prism.backends.interface import Interrupted, Span
 from prism.formats.fields import Bytes, Floats
@@ -50,6 +51,7 @@ class CpuProgram:
         self._lowering = Lowering(kernels, self.binding, self._weights, self._step)
         for node in self._graph.nodes:
             self._lowering.add(node)
+        self._pages = PageStore(self._step.page_bytes)
         self._table = Table([lowered.instruction for lowered in self._lowering.table])
         self._views: dict[Tensor, NDArray[Any]] = {
             x: self.binding[x].view(np.int32 if x.type == I32 else np.float32).reshape(x.shape)
@@ -67,7 +69,7 @@ class CpuProgram:
             raise
 
     def new_page(self) -> CpuPage:
-        return CpuPage(self._step.page_bytes)
+        return self._pages.take()
 
     def run(
         self, spans: Sequence[Span[CpuPage]], inputs: Mapping[Tensor, NDArray[Any]]
@@ -107,13 +109,7 @@ class CpuProgram:
 
 def _multiplied(graph: Graph) -> list[Tensor]:
     """In the order of use. A table that is only looked up is better left in the file."""
-    return [
-        x
-        for node in graph.nodes
-        if isinstance(node.op, Fused)
-        for role, x in zip(node.op.inputs, node.sources, strict=True)
-        if role in ("weight", "partner")
-    ]
+    return [x for node in graph.nodes if isinstance(node.op, Fused) for x in node.op.weights(node)]
 
 
 def _index_limits(graph: Graph) -> dict[Tensor, int]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from prism.backends.cpu.memory import allocate, round_up
 from prism.backends.cpu.operands import BLOCK, CHUNK, Block, Heads
+from prism.backends.cpu.pages import CpuPage
 from prism.backends.interface import PAGE, Span
 from prism.graph import ops
 from prism.graph.tensor import Rows
@@ -14,17 +15,6 @@ from prism.graph.tensor import Rows
 SUMMARY_SLOTS = 2048
 """The most tokens times chunks in a step whose attention is split by chunk."""
 _TOKENS, _OUTPUTS, _BLOCKS, _SPLITS, _PARTS = range(5)
-
-
-class CpuPage:
-    def __init__(self, nbytes: int) -> None:
-        self.memory = allocate(nbytes, huge_pages=True)
-        self.address: int = self.memory.ctypes.data
-
-    def copy(self) -> "CpuPage":
-        page = CpuPage(self.memory.size)
-        page.memory[:] = self.memory
-        return page
 
 
 @dataclass
@@ -38,7 +28,7 @@ class _Turns:
 class Step:
     def __init__(self, tokens: int, context: int, threads: int) -> None:
         self.page_bytes = 0
-        self._context, self._threads, self._fewest_heads = context, threads, 1 << 30
+        self._context, self.threads, self._fewest_heads = context, threads, 1 << 30
         self._counts = np.zeros(5, np.int64)
         self._positions = np.zeros(tokens, np.int32)
         self._blocks = np.zeros((tokens, len(Block._fields)), np.int64)
@@ -96,7 +86,7 @@ class Step:
 
         # A few blocks cannot keep all threads evenly busy, unless their chunks are shared out.
         chunks = -(-longest // CHUNK)
-        few = len(blocks) * self._fewest_heads < 16 * self._threads and self._threads > 1
+        few = len(blocks) * self._fewest_heads < 16 * self.threads and self.threads > 1
         splits = chunks if few and tokens * chunks <= SUMMARY_SLOTS else 1
         self._counts[:] = tokens, outputs, len(blocks), splits, len(blocks) * splits
         for op, turns in self._ropes.items():

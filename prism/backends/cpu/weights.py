@@ -1,5 +1,6 @@
 """Gives each weight matrix its kernels and its packed copy."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 
 from prism.backends.cpu import panels
@@ -8,15 +9,18 @@ from prism.backends.cpu.memory import allocate, round_up
 from prism.backends.cpu.native import Kernels
 from prism.backends.cpu.operands import PANEL, Instruction, Matrix, Pack
 from prism.backends.cpu.pool import Pool, Records, Table
-from prism.formats import Format
+from prism.errors import PrismWarning
+from prism.formats import BlockFormat, Format
+from prism.formats.codes import Codebook
 from prism.formats.fields import Bytes
 from prism.graph import Tensor
+from prism.graph.fusion import input_type
 from prism.progress import Progress
 
 # The file's pages are released after this much is packed, so the model is never in memory twice.
 _SLICE_BYTES = 16 << 20
 # Measured: below this many tokens, decoding a panel for each tile beats widening it once.
-_WIDEN_FROM = 17
+_WIDEN_FROM, _WIDEN_FROM_CODEBOOK = 25, 9
 # For activations, the first pages of attention state, and the tokenizer.
 _HEADROOM = 256 << 20
 
@@ -34,6 +38,13 @@ class Weights:
             end += round_up(_panel_count(weight) * self.panel_bytes(weight), 64)
         self.repacked = end + _HEADROOM <= available_memory() if repack is None else repack
         if not self.repacked:
+            if repack is None:
+                warnings.warn(
+                    f"the weights need {end / 2**30:.1f} GiB, more than is free, so they are read "
+                    "from the file at each step; this is slower",
+                    PrismWarning,
+                    stacklevel=2,
+                )
             self._offsets, end = {}, 0
         self._memory = allocate(end, huge_pages=True)
 
@@ -53,6 +64,7 @@ class Weights:
         assert weight.data is not None
         stored, packed, wide = self.formats(weight)
         address, offset = self._kernels.address, self._offsets.get(weight)
+        inputs = input_type(stored)
         return Matrix(
             rows=weight.shape[0],
             width=weight.width,
@@ -61,10 +73,10 @@ class Weights:
             raw=weight.data.ctypes.data,
             row_bytes=stored.row_bytes(weight.width),
             pack=address("packing.pack", stored),
-            multiply=address("tiles.multiply", packed, True) if multiplied else 0,
+            multiply=address("tiles.multiply", packed, inputs, True) if multiplied else 0,
             widen=address("packing.widen", packed),
-            multiply_wide=address("tiles.multiply", wide, False) if multiplied else 0,
-            widen_from=_WIDEN_FROM,
+            multiply_wide=address("tiles.multiply", wide, inputs, False) if multiplied else 0,
+            widen_from=_WIDEN_FROM_CODEBOOK if _has_codebook(stored) else _WIDEN_FROM,
         )
 
     def pack(self, pool: Pool, release: Callable[[Bytes], None], progress: Progress) -> None:
@@ -85,6 +97,10 @@ class Weights:
             count, step = _panel_count(weight), _SLICE_BYTES // self.panel_bytes(weight) + 1
             for first in range(0, count, step):
                 yield weight, first, min(step, count - first)
+
+
+def _has_codebook(format: Format) -> bool:
+    return isinstance(format, BlockFormat) and isinstance(format.codes, Codebook)
 
 
 def _panel_count(weight: Tensor) -> int:

@@ -18,26 +18,31 @@ from tests.backends.harness import (
 INT8_ERROR = 1e-4
 
 
-def exact_in_int8(tokens, width):
+def exact_in_int8(tokens, width, run_length=32):
     """Inputs that lose nothing as int8, so that any error is the kernel's own."""
     rng = np.random.default_rng(1)
-    groups = rng.integers(-127, 128, (tokens, width // 32, 32))
+    groups = rng.integers(-127, 128, (tokens, width // run_length, run_length))
     groups[..., 5] = rng.choice([-127, 127], groups.shape[:2])
-    return (groups * 2.0 ** rng.integers(-9, -5, (tokens, width // 32, 1))).reshape(tokens, -1)
+    return (groups * 2.0 ** rng.integers(-9, -5, (tokens, width // run_length, 1))).reshape(
+        tokens, -1
+    )
 
 
 @pytest.mark.parametrize("type", FORMATS)
 def test_every_type_in_every_tile(isa, type):
     width = 512 if FORMATS[type].weights > 32 else 96
     w, x, ids = weight(type, 75, width), activation(29, width), ops.indices("ids", 29)
-    inputs = {x: exact_in_int8(29, width), ids: np.r_[0, 31, 32, 74, 1:75:3]}
+    inputs = {
+        x: exact_in_int8(29, width, 256 if FORMATS[type].weights == 256 else 32),
+        ids: np.r_[0, 31, 32, 74, 1:75:3],
+    }
     outputs = ops.matmul(x, w), ops.lookup(ids, w)
     product, rows = reference(outputs, inputs)
     with cpu_program(*outputs) as program:
         whole, looked_up = run(program, inputs)
         assert error(whole, product) < 1e-11
         np.testing.assert_array_equal(looked_up, rows)
-        for count in (1, 2, 3, 4, 5, 6, 7, 8, 11, 20, 24, 26, 28):
+        for count in (*range(1, 13), *range(24, 29)):
             part, _ = run(program, {tensor: values[:count] for tensor, values in inputs.items()})
             np.testing.assert_array_equal(part, whole[:count])
     with cpu_program(*outputs, repack=False) as program:
@@ -83,6 +88,16 @@ def test_gated_feed_forward(isa, types, tokens):
     gate, up = (ops.matmul(x, weight(type, 96, 64, seed)) for seed, type in enumerate(types[:2]))
     hidden = ops.multiply(ops.activate(gate, Activation.SILU), up)
     check([ops.matmul(hidden, weight(types[2], 40, 96))], {x: normal(tokens, 64)}, 3 * INT8_ERROR)
+
+
+def test_one_input_feeds_matmuls_that_want_it_in_three_forms(isa):
+    x = activation(3, 512)
+    normed = ops.normalise(x, ops.Norm.RMS)
+    hidden = ops.matmul(normed, weight("Q6_K", 256, 512))
+    outputs = [ops.matmul(normed, weight(type, 32, 512)) for type in ("Q8_0", "F16")]
+    check(
+        [*outputs, ops.matmul(hidden, weight("Q3_K", 32, 256))], {x: normal(3, 512)}, 2 * INT8_ERROR
+    )
 
 
 @pytest.mark.parametrize("type", ["F32", "F16", "BF16", "F8_E4M3"])

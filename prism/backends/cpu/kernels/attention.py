@@ -9,7 +9,7 @@ of values. Summaries fold in the order of their chunks, whichever thread made th
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from prism.backends.cpu.kernels import simd
 from prism.backends.cpu.kernels.atomics import atomic_add, atomic_swap
@@ -22,6 +22,7 @@ from prism.backends.cpu.kernels.maths import (
     larger,
     larger_magnitude,
     round_to_integer,
+    smaller,
 )
 from prism.backends.cpu.kernels.rows import map_rows, reduce_row
 from prism.backends.cpu.kernels.staging import (
@@ -142,7 +143,7 @@ def _multiply(
         for step in loop(steps):
             offset = step * right_stride + column
             for line in range(0, 4 * lanes, 64):
-                prefetch(ahead + offset + line, level=2)
+                prefetch(ahead + offset + line, level=1)
             pairs = load(I32, right + offset, lanes)
             for row, total in enumerate(totals):
                 pair = load(I32, left + row * left_stride + 4 * step)
@@ -161,6 +162,12 @@ def _multiply(
 
 
 @staged
+def _fetch(address: Value, count: Value) -> None:
+    for line in loop(count, step=64):
+        prefetch(address + line)
+
+
+@staged
 def _start(op: Attend, row: Value, query: Value, total: Value) -> None:
     width = op.heads.key_width
     scale = _narrow(op.query + 4 * row * width, width, query + HEADER)
@@ -173,50 +180,67 @@ def _start(op: Attend, row: Value, query: Value, total: Value) -> None:
 
 @staged
 def _weigh(
-    heads: Heads,
-    pages: Value,
-    offset: Value,
-    query: Value,
+    op: Attend,
+    block: Block,
+    head: Value,
+    start: Value,
+    first: Value,
+    rows: Value,
+    queries: Value,
     scores: Value,
-    seen: Value,
-    padded: Value,
-    summary: Value,
+    summaries: Value,
 ) -> None:
-    """Turns a row's first `seen` scores into 16-bit weights, in place, and zeros up to `padded`."""
+    """Turns each row of scores into 16-bit weights in place, with zeros for what it may not see.
+
+    Each stage ends in a slow reduction, so it runs over all rows before the next one starts.
+    """
+    heads = op.heads
+
+    def seen_by(row: Value) -> Value:
+        return smaller(block.position + (first + row) // op.group + 1 - start, CHUNK)
+
+    def each_row() -> Iterator[tuple[Value, Value, Value, Value]]:
+        for row in loop(rows):
+            factor = load(F32, queries + row * op.query_stride + SCALE)
+            summary = summaries + row * op.summary_bytes
+            yield scores + row * SCORE_STRIDE, seen_by(row), factor, summary
 
     def scales(part: Operand, index: Value) -> Value:
-        page = load_integer(pages + 8 * (index // PAGE))
-        return load(F32, page + offset + part + 4 * (index % PAGE), LANES)
+        page = load_integer(block.pages + 8 * ((start + index) // PAGE))
+        offset = heads.start + head * heads.head_bytes + part + 4 * (index % PAGE)
+        return load(F32, page + offset, LANES)
 
     def masked(x: Value, mask: Value | None, otherwise: float) -> Value:
         return x if mask is None else select(mask, x, otherwise)
 
-    peaks, factor = Variable(splat(-math.inf, LANES, F32)), load(F32, query + SCALE)
-    for index, mask in spans(seen, LANES):
-        x = load(I32, scores + 4 * index, LANES).to(F32) * scales(heads.key_scales, index)
-        store(scores + 4 * index, x)
-        peaks.set(larger(masked(x, mask, -math.inf), peaks.get()))
-    peak = fold(peaks.get(), larger) * factor
+    for row, seen, factor, summary in each_row():
+        peaks = Variable(splat(-math.inf, LANES, F32))
+        for index, mask in spans(seen, LANES):
+            x = load(I32, row + 4 * index, LANES).to(F32) * scales(heads.key_scales, index)
+            store(row + 4 * index, x)
+            peaks.set(larger(masked(x, mask, -math.inf), peaks.get()))
+        store(summary + PEAK, fold(peaks.get(), larger) * factor)
 
-    weights, masses, heaviest = (Variable(splat(0, LANES, F32)) for _ in range(3))
-    for index, mask in spans(seen, LANES):
-        weight = masked(exp2(load(F32, scores + 4 * index, LANES) * factor - peak), mask, 0.0)
-        mass = masked(weight * scales(heads.value_scales, index), mask, 0.0)
-        store(scores + 4 * index, mass)
-        weights.set(weights.get() + weight)
-        masses.set(masses.get() + mass)
-        heaviest.set(larger(heaviest.get(), mass))
-    scale = larger(
-        fold(masses.get()) * (1 / WEIGHTS_SCALE), fold(heaviest.get(), larger) * (1 / FULL_SCALE)
-    )
+    for row, seen, factor, summary in each_row():
+        weights, masses, heaviest = (Variable(splat(0, LANES, F32)) for _ in range(3))
+        shift = 0.0 - load(F32, summary + PEAK)
+        for index, mask in spans(seen, LANES):
+            weight = exp2(simd.fma(load(F32, row + 4 * index, LANES), factor, shift), rough=True)
+            mass = masked(weight * scales(heads.value_scales, index), mask, 0.0)
+            store(row + 4 * index, mass)
+            weights.set(weights.get() + masked(weight, mask, 0.0))
+            masses.set(masses.get() + mass)
+            heaviest.set(larger(heaviest.get(), mass))
+        store(summary + WEIGHT, fold(weights.get()))
+        by_sum = fold(masses.get()) * (1 / WEIGHTS_SCALE)
+        store(summary + SCALE, larger(by_sum, fold(heaviest.get(), larger) * (1 / FULL_SCALE)))
 
-    factor = 1.0 / larger(scale, TINY)
-    for index in loop(padded, step=LANES):
-        codes = round_to_integer(load(F32, scores + 4 * index, LANES), factor).to(I16)
-        store(scores + 2 * index, select(index < seen, codes, 0))
-    store(summary + PEAK, peak)
-    store(summary + WEIGHT, fold(weights.get()))
-    store(summary + SCALE, scale)
+    visible = seen_by(rows - 1)
+    for row, seen, _, summary in each_row():
+        factor = 1.0 / larger(load(F32, summary + SCALE), TINY)
+        for index in loop(visible, step=LANES):
+            codes = round_to_integer(load(F32, row + 4 * index, LANES), factor).to(I16)
+            store(row + 2 * index, select(index < seen, codes, 0))
 
 
 @staged
@@ -265,13 +289,9 @@ def _summarise(
         ahead += heads.values if pages <= piece + 1 < 2 * pages else 0
 
         if piece == pages:
-            table, offset = block.pages + 8 * (start // PAGE), heads.start + head * heads.head_bytes
-            for row in range(rows):
-                seen = min(CHUNK, block.position + (first + row) // op.group + 1 - start)
-                query, summary = queries + row * op.query_stride, summaries + row * op.summary_bytes
-                row_scores = scores + row * SCORE_STRIDE
-                _weigh(heads, table, offset, query, row_scores, seen, visible, summary)
+            _weigh(op, block, head, start, first, rows, queries, scores, summaries)
         if piece < pages:
+            _fetch(right + heads.key_scales, 2 * 4 * PAGE)
             left, left_stride, right_stride = queries + HEADER, op.query_stride, KEY_STRIDE
             steps, out, out_stride = (
                 (heads.key_width + 1) // 2,
@@ -302,6 +322,9 @@ def attend() -> Kernel:
         local = scores + ATTENTION_ROWS * SCORE_STRIDE
         totals = local + ATTENTION_ROWS * size
         queries = totals + rows * size
+        for token in range(block.row, block.row + block.tokens):
+            width = op.group * heads.key_width
+            _fetch(op.query + 4 * (token * heads.kv_heads + head) * width, 4 * width)
         for row in range(rows):
             token, member = divmod(row, op.group)
             source = ((block.row + token) * heads.kv_heads + head) * op.group + member

@@ -47,6 +47,7 @@ class BlockReader:
     ) -> None:
         self.format, self.address, self.first_row, self.lanes = format, address, first_row, lanes
         self._entries: dict[int, Value] = {}
+        self._block_scales: dict[Reals, Value] = {}
 
     def cell(self, cell: range) -> Value:
         address = self.address + self.first_row * len(cell) + PANEL * cell.start
@@ -72,7 +73,9 @@ class BlockReader:
         return (raw * field.step - field.zero).to(F32)
 
     def scale(self, scale: Scale, group: int) -> Value:
-        factors = [self.number(scale.block)] if scale.block else []
+        if scale.block and scale.block not in self._block_scales:
+            self._block_scales[scale.block] = self.number(scale.block)
+        factors = [self._block_scales[scale.block]] if scale.block else []
         if scale.groups:
             factors.append(self.number(scale.groups, group))
         return reduce(Value.__mul__, factors)

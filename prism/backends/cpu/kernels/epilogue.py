@@ -24,11 +24,12 @@ from prism.backends.cpu.kernels.staging import (
     select,
     spans,
     splat,
+    stack_bytes,
     store,
     when,
 )
 from prism.backends.cpu.operands import INT8_HALF_SUMS, INT8_SCALE, INT8_SUM, Epilogue
-from prism.graph.fusion import INT8
+from prism.graph.fusion import INT8, INT8_LONG
 from prism.graph.ops import Activation
 
 
@@ -80,15 +81,25 @@ def _finish(
         store(op.result + 4 * element, x.get(), mask)
     if mask is None:
         with when(op.int8):
-            _store_int8(op.int8 + element // INT8.weights * INT8.size, x.get())
+            _store_int8(op, x.get(), element)
 
 
-def _store_int8(address: Value, x: Value) -> None:
-    largest = fold(x, larger_magnitude)
-    codes = round_to_integer(x, 127.0 / larger(largest, TINY)).to(I8)
-    store(address, codes)
-    store(address + INT8_SCALE, largest * (1 / 127))
-    low, high = (0 - fold(half.to(I32)) for half in (codes[:16], codes[16:]))
-    store(address + INT8_SUM, low + high)
-    store(address + INT8_HALF_SUMS, low)
-    store(address + INT8_HALF_SUMS + 4, high)
+def _store_int8(op: Epilogue, x: Value, element: Value) -> None:
+    """Holds groups back until all that share a scale are known."""
+    held, place = stack_bytes(4 * INT8_LONG.weights), element & (op.int8_run - 1)
+    store(held + 4 * place, x)
+    with when((place + LANES).equals(op.int8_run)):
+        magnitudes = Variable(x)
+        for index in loop(place, step=LANES):
+            magnitudes.set(larger_magnitude(magnitudes.get(), load(F32, held + 4 * index, LANES)))
+        largest = fold(magnitudes.get(), larger_magnitude)
+        factor = 127.0 / larger(largest, TINY)
+        for index in loop(op.int8_run, step=LANES):
+            address = op.int8 + (element - place + index) // INT8.weights * INT8.size
+            codes = round_to_integer(load(F32, held + 4 * index, LANES), factor).to(I8)
+            store(address, codes)
+            store(address + INT8_SCALE, largest * (1 / 127))
+            low, high = (0 - fold(half.to(I32)) for half in (codes[:16], codes[16:]))
+            store(address + INT8_SUM, low + high)
+            store(address + INT8_HALF_SUMS, low)
+            store(address + INT8_HALF_SUMS + 4, high)

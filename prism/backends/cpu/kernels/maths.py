@@ -17,6 +17,7 @@ TINY = 1e-30
 _ROUNDER = 1.5 * 2**23
 # 2**x on [-0.5, 0.5], lowest power first: a Chebyshev fit, within 2e-7.
 _EXP2 = (1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151272, 0.00132647272)
+_ROUGH_EXP2 = (1.0, 0.693121045, 0.24022349, 0.0559219758, 0.00966636852)  # Within 4e-6.
 
 
 def larger(a: Value, b: Operand) -> Value:
@@ -45,13 +46,14 @@ def round_to_integer(x: Value, factor: Value) -> Value:
     return fma(x, factor, _ROUNDER).bits_as(I32)
 
 
-def exp2(x: Value) -> Value:
+def exp2(x: Value, rough: bool = False) -> Value:
     """Exactly 0 from -127 down, so a mask of -inf leaves nothing. `x` must be at most 127."""
     x = larger(x, -127.0)
     shifted = x + (_ROUNDER + 127)
     fraction = x - (shifted - (_ROUNDER + 127))
-    power = splat(_EXP2[-1], x.lanes, F32)
-    for coefficient in reversed(_EXP2[:-1]):
+    *coefficients, highest = _ROUGH_EXP2 if rough else _EXP2
+    power = splat(highest, x.lanes, F32)
+    for coefficient in reversed(coefficients):
         power = fma(power, fraction, coefficient)
     return power * (shifted.bits_as(I32) << 23).bits_as(F32)
 

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 
 from prism.backends.cpu.kernels.staging import call, inlined, load_index, load_integer, read
-from prism.backends.cpu.operands import PANEL, Lookup, MatMul, Matrix, Pack
+from prism.backends.cpu.operands import PANEL, SPARE_ROWS, Lookup, MatMul, Matrix, Pack
 
 Kernel = Callable[[int, int, int], None]
 ROW_BYTES = 4 * PANEL
-SPARE_ROWS = 6
 
 
 @inlined
@@ -47,11 +46,22 @@ def multiply() -> Kernel:
         for side in range(2 if op.partner.rows else 1):
             matrix = op.partner if side else op.weight
             panel, multiply = _panel(matrix, index, wide + op.wide_bytes), matrix.multiply
+            upcoming = panel + matrix.panel_bytes
             if tokens >= matrix.widen_from:
                 call(matrix.widen, panel, matrix.width, wide)
                 panel, multiply = wide, matrix.multiply_wide
             out = scratch + side * product_bytes
-            call(multiply, panel, matrix.width, x, op.x_stride, tokens, out)
+            call(
+                multiply,
+                panel,
+                matrix.width,
+                x,
+                op.x_stride,
+                tokens,
+                out,
+                upcoming,
+                matrix.panel_bytes,
+            )
 
         gates = scratch + product_bytes if op.partner.rows else 0
         column = index * PANEL

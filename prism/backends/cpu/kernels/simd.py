@@ -3,12 +3,13 @@
 Vectors here may have any power of two of lanes that is at least a register's.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 import llvmlite.binding as llvm
 import numpy as np
+from llvmlite import ir
 from numpy.typing import NDArray
 
 from prism.backends.cpu.isa import AVX2, AVX512_VNNI, AVX_VNNI, NEON, PORTABLE, InstructionSet
@@ -23,6 +24,7 @@ from prism.backends.cpu.kernels.staging import (
     Operand,
     Value,
     bits_in,
+    builder,
     constant_bytes,
     gather,
     intrinsic,
@@ -50,23 +52,33 @@ def targeting(chosen: InstructionSet) -> Iterator[None]:
         _isa.reset(token)
 
 
+def has_dot_product() -> bool:
+    """Without one, sums pass through 16 bits and need more registers."""
+    return isa() in (AVX512_VNNI, AVX_VNNI, NEON)
+
+
 def _is_x86() -> bool:
     return str(llvm.get_process_triple()).startswith("x86_64")
 
 
-def _by_register(function: Callable[..., Value], *operands: Value) -> Value:
-    """Applies a function of single registers to longer vectors."""
-    count = operands[0].lanes * bits_in(operands[0].kind) // (32 * isa().lanes)
-    pieces = [
-        [x[index * x.lanes // count : (index + 1) * x.lanes // count] for x in operands]
-        for index in range(count)
-    ]
-    return join([function(*piece) for piece in pieces])
+def _registers(x: Value) -> list[Value]:
+    lanes = 32 * isa().lanes // bits_in(x.kind)
+    return [x[start : start + lanes] for start in range(0, x.lanes, lanes)]
 
 
 def _native(name: str, kind: object, *operands: Value) -> Value:
+    """Applies an instruction to each register of some vectors."""
     result = vector(kind, 32 * isa().lanes // bits_in(kind))
-    return _by_register(lambda *piece: intrinsic(f"llvm.{name}", result, *piece), *operands)
+    pieces = zip(*map(_registers, operands), strict=True)
+    return join([intrinsic(f"llvm.{name}", result, *piece) for piece in pieces])
+
+
+def _pin(x: Value) -> Value:
+    """Has a register computed right here. LLVM would put off sums, and spill their terms."""
+    if not _is_x86():
+        return x
+    kind = ir.FunctionType(x.ir.type, [x.ir.type])
+    return Value(builder().asm(kind, "", "=x,0", [x.ir], side_effect=True))
 
 
 def fma(a: Value, b: Operand, c: Operand) -> Value:
@@ -93,35 +105,40 @@ def dot_bytes(
 
     A step is a vector of codes, and for each total four signed bytes within ±127.
     """
-    totals = list(totals)
-    # Sums of two products fit 16 bits, and so do several such sums if the codes are small.
-    pending: list[list[Value]] = [[] for _ in totals]
-    room = 32767 // (2 * 127 * form.largest)
-
-    def flush(index: int) -> None:
-        if pending[index]:
-            pairs = pending[index][-1]
-            totals[index] += _add_neighbours(pairs)
-            pending[index].clear()
-
+    sums = [[_ByteDot(part, form) for part in _registers(total)] for total in totals]
     for codes, inputs in steps:
-        weights = codes.bits_as(I8)
-        for index, quad in enumerate(inputs):
-            x = splat(quad, codes.lanes).bits_as(I8)
-            if isa() is AVX512_VNNI or isa() is AVX_VNNI:
-                name = f"x86.avx512.vpdpbusd.{32 * isa().lanes}"
-                totals[index] = _native(name, I32, totals[index], weights, x)
-            elif isa() is NEON:
-                name = "aarch64.neon.sdot.v4i32.v16i8"
-                totals[index] = _native(name, I32, totals[index], weights, x)
-            else:
-                pairs = _multiply_byte_pairs(weights, x, form)
-                pending[index].append(pairs + pending[index][-1] if pending[index] else pairs)
-                if len(pending[index]) == room:
-                    flush(index)
-    for index in range(len(totals)):
-        flush(index)
-    return totals
+        weights = _registers(codes.bits_as(I8))
+        for parts, quad in zip(sums, inputs, strict=True):
+            x = splat(quad, isa().lanes).bits_as(I8)
+            for part, register in zip(parts, weights, strict=True):
+                part.add(register, x)
+    return [join([part.total() for part in parts]) for parts in sums]
+
+
+class _ByteDot:
+    def __init__(self, total: Value, form: CodeForm) -> None:
+        self._total, self._form = total, form
+        self._shorts: list[Value] = []
+
+    def add(self, weights: Value, x: Value) -> None:
+        if isa() is AVX512_VNNI or isa() is AVX_VNNI:
+            name = f"x86.avx512.vpdpbusd.{32 * isa().lanes}"
+            self._total = _native(name, I32, self._total, weights, x)
+        elif isa() is NEON:
+            self._total = _native("aarch64.neon.sdot.v4i32.v16i8", I32, self._total, weights, x)
+        else:
+            # A sum of two products fits 16 bits, and so do several such sums of small codes.
+            pairs = _multiply_byte_pairs(weights, x, self._form)
+            self._shorts.append(_pin(pairs + self._shorts[-1] if self._shorts else pairs))
+            if len(self._shorts) == 32767 // (2 * 127 * self._form.largest):
+                self.total()
+
+    def total(self) -> Value:
+        if self._shorts:
+            ones = splat(0x10001, kind=I32)
+            self._total = _pin(dot_shorts(self._total, self._shorts[-1].bits_as(I32), ones))
+            self._shorts.clear()
+        return self._total
 
 
 def _multiply_byte_pairs(weights: Value, x: Value, form: CodeForm) -> Value:
@@ -134,11 +151,6 @@ def _multiply_byte_pairs(weights: Value, x: Value, form: CodeForm) -> Value:
     a, b = weights.bits_as(I16), x.bits_as(I16)
     low = (a << 8).signed_shift(8) * (b << 8).signed_shift(8)
     return low + a.signed_shift(8) * b.signed_shift(8)
-
-
-def _add_neighbours(shorts: Value) -> Value:
-    ones = splat(0x10001, shorts.lanes // 2, I32)
-    return dot_shorts(splat(0, ones.lanes, I32), shorts.bits_as(I32), ones)
 
 
 def dot_shorts(total: Value, a: Value, b: Value) -> Value:
@@ -195,8 +207,7 @@ def odd_parity(x: Value) -> Value:
 @staged
 def note_time(address: Value) -> None:
     """In ticks of some steady length."""
-    counter = "llvm.readcyclecounter" if _is_x86() else "llvm.readsteadycounter"
-    store(address, intrinsic(counter, I64))
+    store(address, intrinsic("llvm.readcyclecounter", I64))
 
 
 @staged

@@ -205,6 +205,11 @@ def prefetch(address: Operand, level: int = 1) -> None:
     intrinsic("llvm.prefetch.p0", VOID, pointer(address), reading, locality, data)
 
 
+def keep_order() -> None:
+    """Costs no instruction, but no load or prefetch is moved or reused across this point."""
+    builder().fence("seq_cst", "singlethread")
+
+
 def stack_bytes(count: int) -> Value:
     memory = cgutils.alloca_once(builder(), ir.ArrayType(I8, count))
     memory.align = 64
