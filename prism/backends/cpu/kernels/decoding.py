@@ -11,11 +11,16 @@ from prism.backends.cpu.kernels.staging import (
     I8,
     I16,
     I32,
+    I64,
     Operand,
     Value,
+    constant_bytes,
     load,
+    loop,
     select,
     splat,
+    stack_bytes,
+    store,
 )
 from prism.backends.cpu.operands import PANEL
 from prism.backends.cpu.panels import cells, code_form
@@ -47,6 +52,7 @@ class BlockReader:
     ) -> None:
         self.format, self.address, self.first_row, self.lanes = format, address, first_row, lanes
         self._entries: dict[int, Value] = {}
+        self._looked_up: Value | None = None
         self._block_scales: dict[Reals, Value] = {}
 
     def cell(self, cell: range) -> Value:
@@ -99,18 +105,42 @@ class BlockReader:
         raw = reduce(or_, parts)
         return simd.look_up_bytes([x + bias for x in codes.table], raw) if codes.table else raw
 
+    def _entry(self, book: Codebook, number: int) -> Value:
+        """A nibble in each byte. With eight weights to an entry, each quad has two bits of each."""
+        if number in self._entries:
+            return self._entries[number]
+        levels = book.entries
+        nibbles = levels if book.run == 4 else levels[:, :4] | levels[:, 4:] << 2
+        if simd.can_permute(len(nibbles), self.lanes):
+            table = (nibbles << [0, 8, 4, 12]).sum(axis=1)
+            found = simd.permute_shorts(table, self.raw(book.index, number))
+            self._entries[number] = found & 0x0F0F | found << 12 & 0x0F0F0000
+            return self._entries[number]
+        if self._looked_up is None:
+            self._looked_up = self._look_up_block(
+                book, constant_bytes(nibbles.astype("u1").tobytes())
+            )
+        return load(I32, self._looked_up + 4 * number * self.lanes, self.lanes)
+
+    def _look_up_block(self, book: Codebook, table: Value) -> Value:
+        """Plain loads beat a gather, if they run far enough ahead of the vectors that read them."""
+        count = self.format.weights // book.run * self.lanes
+        indices, entries = stack_bytes(2 * count), stack_bytes(4 * count)
+        for number in range(count // self.lanes):
+            store(indices + 2 * number * self.lanes, self.raw(book.index, number).to(I16))
+        for first in loop(count, step=16):
+            source, destination = indices + 2 * first, entries + 4 * first
+            for step in range(16):
+                index = load(I16, source + 2 * step).to(I64, signed=False)
+                store(destination + 4 * step, load(I32, table + 4 * index))
+        return entries
+
     def _codebook_quad(self, book: Codebook, index: int, bias: int) -> Value:
         octet, half = divmod(index // 4, 2)
-        # An entry becomes four nibbles. With eight weights, each nibble has two bits for each quad.
-        entry = index // book.run
-        if entry not in self._entries:
-            levels = book.entries
-            nibbles = levels if book.run == 4 else levels[:, :4] | levels[:, 4:] << 2
-            self._entries[entry] = simd.look_up_nibbles(nibbles, self.raw(book.index, entry))
         numbers = range(16) if book.run == 4 else [nibble >> 2 * half & 3 for nibble in range(16)]
         top = bias + (book.nudges is not None)
         table = [top + book.levels[number % len(book.levels)] for number in numbers]
-        quad = simd.look_up_bytes(table, self._entries[entry])
+        quad = simd.look_up_bytes(table, self._entry(book, index // book.run))
 
         if book.nudges:
             return select(self.raw((book.nudges,), octet).equals(0), quad, quad - 2 * EACH_BYTE)

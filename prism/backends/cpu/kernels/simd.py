@@ -3,7 +3,7 @@
 Vectors here may have any power of two of lanes that is at least a register's.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -26,7 +26,6 @@ from prism.backends.cpu.kernels.staging import (
     bits_in,
     builder,
     constant_bytes,
-    gather,
     intrinsic,
     join,
     lanewise,
@@ -78,7 +77,11 @@ def _pin(x: Value) -> Value:
     if not _is_x86():
         return x
     kind = ir.FunctionType(x.ir.type, [x.ir.type])
-    return Value(builder().asm(kind, "", "=x,0", [x.ir], side_effect=True))
+    return Value(
+        builder().asm(
+            kind, "", "=v,0" if isa() is AVX512_VNNI else "=x,0", [x.ir], side_effect=True
+        )
+    )
 
 
 def fma(a: Value, b: Operand, c: Operand) -> Value:
@@ -173,30 +176,34 @@ def look_up_bytes(table: Sequence[int], indices: Value) -> Value:
     if isa() is not PORTABLE:
         name = "x86.avx512.pshuf.b.512" if isa() is AVX512_VNNI else "x86.avx2.pshuf.b"
         return _native(name, I8, entries, octets).bits_as(I32)
-    return _choose([splat(x, octets.lanes, I8) for x in table], octets, 1).bits_as(I32)
+    return _choose(lambda entry: splat(table[entry], octets.lanes, I8), range(16), octets).bits_as(
+        I32
+    )
 
 
-def look_up_nibbles(table: NDArray[np.intp], indices: Value) -> Value:
-    """From a table [entries, 4] of nibbles, gives each lane its entry, a nibble to a byte."""
-    if isa() is AVX512_VNNI and indices.lanes == 32:
-        # Permuting 64 entries at a time is several times faster than a gather.
-        address = constant_bytes((table << [0, 8, 4, 12]).sum(axis=1).astype("<u2").tobytes())
-        shorts, name = indices.to(I16), "x86.avx512.vpermi2var.hi.512"
-        parts = [load(I16, address + start, 32) for start in range(0, 2 * len(table), 64)]
-        pairs = zip(parts[::2], parts[1::2], strict=True)
-        found = _choose([_native(name, I16, low, shorts, high) for low, high in pairs], shorts, 64)
-        found = found.to(I32, signed=False)
-        return found & 0x0F0F | found << 12 & 0x0F0F0000
-    return gather(constant_bytes(table.astype(np.uint8).tobytes()), indices)
+def can_permute(entries: int, lanes: int) -> bool:
+    """Whether `permute_shorts` is there, and faster than loading the entries one by one."""
+    return isa() is AVX512_VNNI and lanes == 32 and entries <= 512
 
 
-def _choose(options: Sequence[Value], indices: Value, bit: int) -> Value:
-    """Each lane's option, by the bits of its index from `bit` up."""
-    while len(options) > 1:
-        clear = (indices & bit).equals(0)
-        options = [select(clear, a, b) for a, b in zip(options[::2], options[1::2], strict=True)]
-        bit *= 2
-    return options[0]
+def permute_shorts(table: NDArray[np.intp], indices: Value) -> Value:
+    """Looks up 16-bit entries, 64 to an instruction."""
+    address, shorts = constant_bytes(table.astype("<u2").tobytes()), indices.to(I16)
+
+    def among(first: int) -> Value:
+        low, high = (load(I16, address + 2 * start, 32) for start in (first, first + 32))
+        return _pin(_native("x86.avx512.vpermi2var.hi.512", I16, low, shorts, high))
+
+    return _choose(among, range(0, len(table), 64), shorts).to(I32, signed=False)
+
+
+def _choose(option: Callable[[int], Value], firsts: range, indices: Value) -> Value:
+    """Each lane takes the option whose run of indices holds its own."""
+    if len(firsts) == 1:
+        return option(firsts[0])
+    half = len(firsts) // 2
+    low, high = (_choose(option, part, indices) for part in (firsts[:half], firsts[half:]))
+    return select((indices & half * firsts.step).equals(0), low, high)
 
 
 def odd_parity(x: Value) -> Value:

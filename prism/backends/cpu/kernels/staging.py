@@ -184,14 +184,6 @@ def store(address: Operand, x: Value, mask: Value | None = None) -> None:
         intrinsic(f"llvm.masked.store.{type_suffix(x)}.p0", VOID, x, pointer(address), mask)
 
 
-def gather(table: Value, indices: Value) -> Value:
-    """The 32-bit entry that each lane names."""
-    addresses = indices.to(I64, signed=False) * 4 + table
-    pointers = Value(builder().inttoptr(addresses.ir, vector(POINTER, indices.lanes)))
-    name = f"llvm.masked.gather.v{indices.lanes}i32.v{indices.lanes}p0"
-    return intrinsic(name, indices.ir.type, pointers, splat(1, indices.lanes, I1), indices)
-
-
 def constant_bytes(content: bytes) -> Value:
     """The address of data that becomes part of the kernel."""
     module, name = builder().module, f"data_{hashlib.sha256(content).hexdigest()[:16]}"

@@ -52,6 +52,7 @@ class _Ahead:
 def multiply(format: Format, inputs: ElementType, streaming: bool) -> Callable[..., None]:
     """A streaming panel comes from memory for a few tokens. Another is in cache, for many."""
     lines = -(-PANEL * format.size // 64)
+    sizes: tuple[int, ...]
     if streaming:
         sizes, level = (1, 2, 4), 1
     else:
