@@ -1,53 +1,103 @@
 """The parts that model families share. A name such as "attn_q" is the start of a tensor's name."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise, starmap
-
-import numpy as np
+from typing import NamedTuple
 
 from prism.architectures.parameters import ALL, Parameters
 from prism.architectures.rotation import Rotation
+from prism.errors import ModelError
 from prism.graph import Tensor, ops
+from prism.graph.ops import Activation
+
+_MAX_HEAD_WIDTH = 4096
 
 
-@dataclass(frozen=True)
-class Config:
-    """The settings of a decoder-only transformer."""
+class Inputs(NamedTuple):
+    tokens: Tensor
+    positions: Tensor
+    output_rows: Tensor
 
-    layers: int
-    width: int
-    feed_forward: int
-    heads: int
-    kv_heads: int
-    key_width: int
-    value_width: int
-    norm_eps: float
-    vocabulary: int
-    rope: ops.Rope
+
+class Outputs(NamedTuple):
+    hidden: Tensor
+    """Each token's final state, after the last norm."""
+    logits: Tensor | None
 
 
 @dataclass(frozen=True)
 class Layer:
-    """The weights under one prefix, and the blocks that use them."""
+    """The settings and weights of one layer, or of the whole model, and blocks that use them."""
 
     parameters: Parameters
-    config: Config
     rotation: Rotation
+    inputs: Inputs
+    context: int
     index: int = 0
     prefix: str = ""
 
-    def block(self, index: int) -> "Layer":
-        return replace(self, index=index, prefix=f"blk.{index}.")
+    def layers(self) -> Iterator["Layer"]:
+        """Blocks that only draft further tokens come last in a file, and are left out."""
+        stored = self.count("block_count")
+        running = stored - self.parameters.whole("nextn_predict_layers")
+        if not 0 < running <= stored:
+            raise ModelError(f"{running} of the model's {stored} layers cannot be run")
+        for index in range(running):
+            yield replace(self, index=index, prefix=f"blk.{index}.")
+        for index in range(running, min(stored, 2 * running + 8)):
+            self.parameters.skip(f"blk.{index}.")
 
-    def embed(self, tokens: Tensor, name: str) -> Tensor:
-        name = f"{self.prefix}{name}.weight"
-        table = self.parameters.matrix(name, self.config.vocabulary, self.config.width)
-        return self.rotation.restore(name, ops.lookup(tokens, table))
+    def count(self, name: str, default: int | None = None) -> int:
+        return self.parameters.count(name, default, self.index)
 
-    def rms_norm(self, x: Tensor, name: str) -> Tensor:
-        weight = self.parameters.vector(f"{self.prefix}{name}.weight", x.width)
-        return ops.multiply(ops.normalise(x, ops.Norm.RMS, self.config.norm_eps), weight)
+    def has(self, name: str) -> bool:
+        return f"{self.prefix}{name}" in self.parameters
+
+    @property
+    def width(self) -> int:
+        return self.count("embedding_length")
+
+    @property
+    def vocabulary(self) -> int:
+        return self.parameters.shape("token_embd.weight")[0]
+
+    @property
+    def heads(self) -> int:
+        return self.count("attention.head_count")
+
+    @property
+    def kv_heads(self) -> int:
+        kv_heads = self.count("attention.head_count_kv", self.heads)
+        if self.heads % kv_heads:
+            raise ModelError(f"{self.heads} heads cannot share {kv_heads} key and value heads")
+        return kv_heads
+
+    def head_width(self, setting: str = "key_length") -> int:
+        width = self.count(f"attention.{setting}", self.width // self.heads)
+        if width > _MAX_HEAD_WIDTH:
+            raise ModelError(f"heads of {width} dimensions pass the limit of {_MAX_HEAD_WIDTH}")
+        return width
+
+    def vector(self, name: str, width: int) -> Tensor:
+        return self.parameters.vector(self.prefix + name, width)
+
+    def embed(self, name: str = "token_embd", width: int | None = None) -> Tensor:
+        table = self.parameters.matrix(f"{name}.weight", self.vocabulary, width or self.width)
+        return self.rotation.restore(table.name, ops.lookup(self.inputs.tokens, table))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        rows = ops.select(self.inputs.output_rows, hidden)
+        return self.linear(rows, "output", self.vocabulary, tied_to="token_embd")
+
+    def rms_norm(self, x: Tensor, name: str | None = None) -> Tensor:
+        x = ops.normalise(x, ops.Norm.RMS, self.parameters.real("attention.layer_norm_rms_epsilon"))
+        return ops.multiply(x, self.vector(f"{name}.weight", x.width)) if name else x
+
+    def layer_norm(self, x: Tensor, name: str) -> Tensor:
+        x = ops.normalise(x, ops.Norm.LAYER, self.parameters.real("attention.layer_norm_epsilon"))
+        x = ops.multiply(x, self.vector(f"{name}.weight", x.width))
+        return ops.add(x, self.vector(f"{name}.bias", x.width))
 
     def linear(
         self, x: Tensor, name: str, rows: int, part: slice = ALL, tied_to: str | None = None
@@ -55,46 +105,56 @@ class Layer:
         """A matmul by `part` of a weight's rows, then the scale and the bias if there are any."""
         name, parameters = self.prefix + name, self.parameters
         source = tied_to if tied_to and f"{name}.weight" not in parameters else name
-        weight = parameters.matrix(f"{source}.weight", rows, x.width, part)
+        weight = parameters.matrix(f"{source}.weight", rows, x.width, part=part)
         y = ops.matmul(self.rotation.input_for(weight.name, x), weight)
         if f"{name}.scale" in parameters:
-            scale = parameters.values(f"{name}.scale", 1)
-            y = ops.multiply(y, ops.constant(np.repeat(scale, y.width)))
+            y = ops.scale(y, parameters.values(f"{name}.scale", 1)[0])
         if f"{name}.bias" in parameters:
             y = ops.add(y, parameters.vector(f"{name}.bias", rows, part))
         return y
 
+    def linears(self, x: Tensor, stacked: str, rows: dict[str, int]) -> list[Tensor]:
+        """Several projections of x, from their own weights or from one that stacks them."""
+        if not self.has(f"{stacked}.weight"):
+            return [self.linear(x, name, count) for name, count in rows.items()]
+        parts = starmap(slice, pairwise(accumulate(rows.values(), initial=0)))
+        return [self.linear(x, stacked, sum(rows.values()), part) for part in parts]
+
     def project_heads(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values, each [tokens, heads, width], from three weights or one."""
-        config = self.config
-        heads = config.heads, config.kv_heads, config.kv_heads
-        widths = config.key_width, config.key_width, config.value_width
-        rows = [count * width for count, width in zip(heads, widths, strict=True)]
-        if f"{self.prefix}attn_qkv.weight" in self.parameters:
-            parts = starmap(slice, pairwise(accumulate(rows, initial=0)))
-            flat = [self.linear(x, "attn_qkv", sum(rows), part) for part in parts]
-        else:
-            flat = [self.linear(x, f"attn_{name}", n) for name, n in zip("qkv", rows, strict=True)]
-        query, key, value = map(ops.split_heads, flat, heads)
+        """Queries, keys and values, each [tokens, heads, width]."""
+        heads, kv_heads = self.heads, self.kv_heads
+        rows = {
+            "attn_q": heads * self.head_width(),
+            "attn_k": kv_heads * self.head_width(),
+            "attn_v": kv_heads * self.head_width("value_length"),
+        }
+        flat = self.linears(x, "attn_qkv", rows)
+        query, key, value = map(ops.split_heads, flat, (heads, kv_heads, kv_heads))
         return query, key, value
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Rope, causal attention and the output projection."""
-        query, key = ops.rope(query, self.config.rope), ops.rope(key, self.config.rope)
-        context = ops.attention(query, key, value, ops.Attention(self.index, query.width**-0.5))
-        return self.linear(context, "attn_output", self.config.width)
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        rope: ops.Rope | None,
+        scale: float | None = None,
+        window: int = 0,
+        softcap: float = 0.0,
+        causal: bool = True,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Rope, attention and the output projection."""
+        if rope:
+            query, key = ops.rope(query, rope), ops.rope(key, rope)
+        op = ops.Attention(self.index, scale or query.width**-0.5, window, softcap, causal)
+        return self.linear(ops.attention(query, key, value, op, sinks), "attn_output", self.width)
 
-    def swiglu(self, x: Tensor) -> Tensor:
-        gate = self.linear(x, "ffn_gate", self.config.feed_forward)
-        up = self.linear(x, "ffn_up", self.config.feed_forward)
-        hidden = ops.multiply(ops.activate(gate, ops.Activation.SILU), up)
-        return self.linear(hidden, "ffn_down", self.config.width)
-
-
-@dataclass(frozen=True)
-class Family:
-    """What sets one architecture apart."""
-
-    block: Callable[[Tensor, Layer], Tensor]
-    """Adds one layer to the graph. It takes and gives [tokens, width]."""
-    interleaved_rope: bool
+    def gated(
+        self, x: Tensor, function: Activation = Activation.SILU, suffix: str = "", rows: int = 0
+    ) -> Tensor:
+        """The usual feed-forward block: down(function(gate(x)) * up(x))."""
+        rows = rows or self.count("feed_forward_length")
+        gate, up = (self.linear(x, f"ffn_{name}{suffix}", rows) for name in ("gate", "up"))
+        hidden = ops.multiply(ops.activate(gate, function), up)
+        return self.linear(hidden, f"ffn_down{suffix}", x.width)

@@ -1,14 +1,23 @@
-"""Llama 2 and 3, Mistral and SmolLM. Qwen2 differs only in its rope pairs and in having biases."""
+"""Llama 2 and 3, Mistral, Mixtral and SmolLM. Qwen2 pairs its rope differently, and has biases."""
 
-from prism.architectures.blocks import Family, Layer
-from prism.graph import Tensor, ops
-
-
-def block(x: Tensor, layer: Layer) -> Tensor:
-    query, key, value = layer.project_heads(layer.rms_norm(x, "attn_norm"))
-    x = ops.add(x, layer.attend(query, key, value))
-    return ops.add(x, layer.swiglu(layer.rms_norm(x, "ffn_norm")))
+from prism.architectures.blocks import Layer, Outputs
+from prism.architectures.experts import softmax_experts
+from prism.architectures.rope import read_rope
+from prism.graph import ops
 
 
-LLAMA = Family(block, interleaved_rope=True)
-QWEN2 = Family(block, interleaved_rope=False)
+def llama(model: Layer, interleaved: bool = True) -> Outputs:
+    rope = read_rope(model.parameters, model.head_width(), model.context, interleaved)
+    has_experts = model.parameters.whole("expert_count")
+    x = model.embed()
+    for layer in model.layers():
+        query, key, value = layer.project_heads(layer.rms_norm(x, "attn_norm"))
+        x = ops.add(x, layer.attend(query, key, value, rope))
+        normed = layer.rms_norm(x, "ffn_norm")
+        x = ops.add(x, softmax_experts(layer, normed) if has_experts else layer.gated(normed))
+    x = model.rms_norm(x, "output_norm")
+    return Outputs(x, model.logits(x))
+
+
+def qwen2(model: Layer) -> Outputs:
+    return llama(model, interleaved=False)

@@ -23,7 +23,7 @@ class Parameters:
         self.architecture = file.metadata.text("general.architecture")
         self._tensors = file.tensors
         self._unused = {name for name in file.tensors if not name.endswith(_WITHOUT_EFFECT)}
-        self._matrices: dict[tuple[str, int | None], Tensor] = {}
+        self._matrices: dict[tuple[str, int | None, int | None], Tensor] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -31,20 +31,24 @@ class Parameters:
     def key(self, name: str) -> str:
         return f"{self.architecture}.{name}"
 
-    def count(self, name: str, default: int | None = None) -> int:
+    def count(self, name: str, default: int | None = None, layer: int = 0) -> int:
         """A positive whole setting. Files use 0 for one that is not set."""
+        if default is None and self.key(name) not in self.metadata:
+            self.metadata.integer(self.key(name))  # It raises.
+        value = self.whole(name, layer) or default or 0
+        if value <= 0:
+            raise ModelError(f"{self.key(name)} is {value}, but must be positive")
+        return value
+
+    def whole(self, name: str, layer: int = 0) -> int:
+        """A whole number or a flag, which may be an array with one for each layer. 0 if absent."""
         key = self.key(name)
         value = self.metadata.get(key)
-        if isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.size:
-            if value.min() != value.max():
-                raise ModelError(f"{key} differs by layer, which {self.architecture} cannot run")
-            value = int(value[0])
-        else:
-            value = self.metadata.integer(key) if default is None else self.metadata.integer(key, 0)
-        value = value or default or 0
-        if value <= 0:
-            raise ModelError(f"{key} is {value}, but must be positive")
-        return value
+        if isinstance(value, np.ndarray) and value.dtype.kind in "iub":
+            if layer >= len(value):
+                raise ModelError(f"{key} has {len(value)} values, and none for layer {layer}")
+            return int(value[layer])
+        return int(value) if isinstance(value, bool) else self.metadata.integer(key, 0)
 
     def real(self, name: str, default: float | None = None) -> float:
         """A setting that is not negative. With a default, 0 means that it is not set."""
@@ -56,22 +60,26 @@ class Parameters:
             raise ModelError(f"{key} is {value:g}, but must be from {_LEAST} to {_MOST}")
         return value
 
-    def rows(self, name: str) -> int:
-        return self._find(name).shape[0]
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._find(name).shape
 
-    def matrix(self, name: str, rows: int, columns: int, part: slice = ALL) -> Tensor:
-        """Rows of a weight, in its type. Asking twice gives one tensor, so it is held once."""
-        info = self._take(name, (rows, columns))
-        data = info.data[part]
-        weight = Tensor((len(data), columns), info.format, name, data=data)
-        return self._matrices.setdefault((name, part.start), weight)
+    def matrix(self, name: str, *shape: int, part: slice = ALL) -> Tensor:
+        """Rows of a weight, or of each expert's. Asking twice gives one tensor, so it is held once."""
+        info = self._take(name, shape)
+        data = info.data[..., part, :]
+        weight = Tensor((*data.shape[:-1], shape[-1]), info.format, name, data=data)
+        return self._matrices.setdefault((name, part.start, part.stop), weight)
 
-    def values(self, name: str, count: int) -> Floats:
-        info = self._take(name, (count,))
+    def values(self, name: str, *shape: int) -> Floats:
+        info = self._take(name, shape)
         return info.format.decode(info.data)
 
     def vector(self, name: str, width: int, part: slice = ALL) -> Tensor:
         return ops.constant(self.values(name, width)[part], name)
+
+    def skip(self, prefix: str) -> None:
+        """Declare that the tensors whose names start so have no effect on the results."""
+        self._unused = {name for name in self._unused if not name.startswith(prefix)}
 
     def refuse_unused(self) -> None:
         if self._unused:

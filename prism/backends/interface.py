@@ -2,19 +2,31 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from numpy.typing import NDArray
 
 from prism.formats.fields import Floats
-from prism.graph import Tensor
+from prism.graph import Graph, Tensor, ops
 
 PAGE = 64
 """Positions in one page of attention state."""
 
 
+class Store(Enum):
+    """The kinds of memory that a sequence has."""
+
+    FULL = "full"
+    """Pages for the layers that see every position."""
+    WINDOW = "window"
+    """Pages for the layers with a window. Those that it has passed can go."""
+    RECURRENT = "recurrent"
+    """One page, for all convolutions and recurrences. It holds only the latest position."""
+
+
 class Page(Protocol):
-    """The keys and values of every layer at `PAGE` positions.
+    """What all layers of one kind remember, of `PAGE` positions.
 
     Sequences with a common prefix share a page by holding the same object, and its memory goes
     when the last of them lets go.
@@ -34,20 +46,42 @@ class Span(Generic[P]):
     count: int
     pages: Sequence[P]
     """From position 0 up to the span's end. No other span may write to the same page."""
+    window_pages: Sequence[P | None] = ()
+    """Likewise, if the graph has windows. A page that no token of the span sees may be None."""
+    recurrent: P | None = None
+    """If the graph needs it: as the previous position left it, or anything at position 0."""
 
 
 class Program(Protocol[P]):
     """A graph, ready to run. One thread at a time may run it; any thread may interrupt."""
 
-    def new_page(self) -> P: ...
+    def new_page(self, store: Store = Store.FULL) -> P: ...
 
     def run(self, spans: Sequence[Span[P]], inputs: Mapping[Tensor, NDArray[Any]]) -> list[Floats]:
         """One step. The outputs are valid until the next."""
 
     def interrupt(self) -> None:
-        """End the running step soon. It raises `Interrupted`, and its positions are undefined."""
+        """End the running step soon. It raises `Interrupted`.
+
+        Its positions are then undefined, and so are its recurrent pages.
+        """
 
     def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Needs:
+    """The memory that a graph's sequences need, beside their full pages."""
+
+    window: int
+    """The longest, or 0."""
+    recurrent: bool
+
+    @classmethod
+    def of(cls, graph: Graph) -> Self:
+        every = [node.op for node in graph.nodes]
+        window = max((op.window for op in every if isinstance(op, ops.Attention)), default=0)
+        return cls(window, any(isinstance(op, ops.Convolve | ops.Recur) for op in every))
 
 
 class Interrupted(Exception):

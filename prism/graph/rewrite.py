@@ -65,4 +65,6 @@ def select_early(graph: Graph) -> Graph:
 
 
 def _treats_rows_alone(node: Node) -> bool:
-    return isinstance(node.op, ops.InPlace | ops.MatMul) and not isinstance(node.op, ops.Rope)
+    return not isinstance(
+        node.op, ops.Rope | ops.Attention | ops.Convolve | ops.Recur | ops.Lookup | View
+    )
