@@ -1,5 +1,6 @@
 """Every op in a few lines of NumPy, unfused, on dequantised weights: the right answer, slowly."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -79,8 +80,9 @@ def _evaluate(node: Node, sources: list[Array], spans: Spans) -> Array:
             return (x * signs[0] if signs else x).reshape(-1, run) @ matrix
         case ops.MatMul(), [x, weight]:
             return x @ weight.T
-        case ops.Columns(start), [x]:
-            return x[..., start : start + width]
+        case ops.Columns(starts), [x]:
+            flat = x.reshape(len(x), math.prod(x.shape[1:]))
+            return flat[:, np.add.outer(starts, range(width))]
         case ops.Route(), [scores]:
             return np.argsort(-scores, kind="stable")[:, :width]
         case ops.Weigh(eps, scale), [scores, choices]:

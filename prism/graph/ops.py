@@ -79,9 +79,9 @@ class MatMul(Op):
 
 @dataclass(frozen=True)
 class Columns(Op):
-    """Part of each row, from `start` on."""
+    """Each row of the result is a part of its token's values, from one of `starts` on."""
 
-    start: int
+    starts: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -220,7 +220,14 @@ def scale(x: Tensor, factor: float) -> Tensor:
 
 def columns(x: Tensor, start: int, width: int) -> Tensor:
     _require(0 <= start <= x.width - width, x)
-    return _apply(Columns(start), [x], (*x.shape[:-1], width))
+    starts = range(start, math.prod(x.shape[1:]), x.width)
+    return _apply(Columns(tuple(starts)), [x], (*x.shape[:-1], width))
+
+
+def reorder_heads(x: Tensor, order: Sequence[int]) -> Tensor:
+    """Head i of the result is head order[i] of x."""
+    _require(len(x.shape) == 3 and sorted(order) == list(range(x.shape[1])), x)
+    return _apply(Columns(tuple(int(head) * x.width for head in order)), [x], x.shape)
 
 
 def route(scores: Tensor, slots: int) -> Tensor:
