@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise, starmap
 from typing import NamedTuple
 
+from prism.architectures.lora import NO_ADAPTER, Adapter
 from prism.architectures.parameters import ALL, Parameters
 from prism.architectures.rotation import Rotation
 from prism.errors import ModelError
@@ -34,6 +35,7 @@ class Layer:
     rotation: Rotation
     inputs: Inputs
     context: int
+    adapter: Adapter = NO_ADAPTER
     index: int = 0
     prefix: str = ""
 
@@ -84,7 +86,8 @@ class Layer:
 
     def embed(self, name: str = "token_embd", width: int | None = None) -> Tensor:
         table = self.parameters.matrix(f"{name}.weight", self.vocabulary, width or self.width)
-        return self.rotation.restore(table.name, ops.lookup(self.inputs.tokens, table))
+        rows = self.rotation.restore(table.name, ops.lookup(self.inputs.tokens, table))
+        return self.adapter.adapt_rows(rows, table, self.inputs.tokens)
 
     def logits(self, hidden: Tensor) -> Tensor:
         rows = ops.select(self.inputs.output_rows, hidden)
@@ -109,6 +112,7 @@ class Layer:
         y = ops.matmul(self.rotation.input_for(weight.name, x), weight)
         if f"{name}.scale" in parameters:
             y = ops.scale(y, parameters.values(f"{name}.scale", 1)[0])
+        y = self.adapter.adapt_product(y, weight.name, x, rows, part)
         if f"{name}.bias" in parameters:
             y = ops.add(y, parameters.vector(f"{name}.bias", rows, part))
         return y

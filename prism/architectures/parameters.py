@@ -21,9 +21,14 @@ class Parameters:
     def __init__(self, file: GgufFile) -> None:
         self.metadata = file.metadata
         self.architecture = file.metadata.text("general.architecture")
-        self._tensors = file.tensors
-        self._unused = {name for name in file.tensors if not name.endswith(_WITHOUT_EFFECT)}
+        self._tensors: dict[str, TensorInfo] = {}
+        self._unused: set[str] = set()
         self._matrices: dict[tuple[str, int | None, int | None], Tensor] = {}
+        self.include(file)
+
+    def include(self, file: GgufFile) -> None:
+        self._tensors.update(file.tensors)
+        self._unused.update(name for name in file.tensors if not name.endswith(_WITHOUT_EFFECT))
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -64,7 +69,7 @@ class Parameters:
         return self._find(name).shape
 
     def matrix(self, name: str, *shape: int, part: slice = ALL) -> Tensor:
-        """Rows of a weight, or of each expert's. Asking twice gives one tensor, so it is held once."""
+        """Rows of a weight, or of each expert's. Asking twice gives one tensor, held once."""
         info = self._take(name, shape)
         data = info.data[..., part, :]
         weight = Tensor((*data.shape[:-1], shape[-1]), info.format, name, data=data)

@@ -1,0 +1,71 @@
+"""LoRA adapters. A weight W stays as it is stored, and a branch beside it adds scale * B A x."""
+
+import math
+from dataclasses import dataclass
+
+from prism.architectures.parameters import Parameters
+from prism.errors import ModelError
+from prism.gguf import GgufFile
+from prism.graph import Tensor, ops
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """By default, no weight is adapted."""
+
+    parameters: Parameters | None = None
+    scale: float = 1.0
+    alpha: float = 0.0
+
+    def adapt_product(self, y: Tensor, weight: str, x: Tensor, rows: int, part: slice) -> Tensor:
+        """`y` is x by `part` of a weight's rows."""
+        if not (parameters := self._holding(weight)):
+            return y
+        rank = parameters.shape(f"{weight}.lora_b")[-1]
+        low = ops.matmul(x, parameters.matrix(f"{weight}.lora_a", rank, x.width))
+        return self._add(y, low, parameters.matrix(f"{weight}.lora_b", rows, rank, part=part))
+
+    def adapt_rows(self, y: Tensor, table: Tensor, ids: Tensor) -> Tensor:
+        """`y` is the rows of a table that `ids` name. A is stored with a row for each id too."""
+        if not (parameters := self._holding(table.name)):
+            return y
+        rank = parameters.shape(f"{table.name}.lora_b")[-1]
+        low = ops.lookup(ids, parameters.matrix(f"{table.name}.lora_a", table.shape[0], rank))
+        return self._add(y, low, parameters.matrix(f"{table.name}.lora_b", y.width, rank))
+
+    def _holding(self, weight: str) -> Parameters | None:
+        parameters = self.parameters
+        return parameters if parameters and f"{weight}.lora_a" in parameters else None
+
+    def _add(self, y: Tensor, low: Tensor, b: Tensor) -> Tensor:
+        scale = self.scale * (self.alpha / low.width if self.alpha else 1)
+        return ops.add(y, ops.matmul(ops.scale(low, scale), b))
+
+
+NO_ADAPTER = Adapter()
+
+
+def read_adapter(file: GgufFile, parameters: Parameters, scale: float = 1.0) -> Adapter:
+    """The adapter's tensors join `parameters`, whose `refuse_unused` then covers them too."""
+    metadata = file.metadata
+    expected = {
+        "general.type": "adapter",
+        "adapter.type": "lora",
+        "general.architecture": parameters.architecture,
+    }
+    for key, value in expected.items():
+        if (found := metadata.text(key, "")) != value:
+            raise ModelError(
+                f"{file.path} is not a LoRA adapter for this model: "
+                f"its {key} is {found!r}, not {value!r}"
+            )
+    if "adapter.alora.invocation_tokens" in metadata:
+        raise ModelError("adapters that start at adapter.alora.invocation_tokens are not supported")
+    alpha = metadata.real("adapter.lora.alpha", 0)
+    if not math.isfinite(alpha * scale):
+        raise ModelError(f"an adapter's alpha and scale must be finite, not {alpha} and {scale}")
+    for name in file.tensors:
+        if not name.endswith((".lora_a", ".lora_b")):
+            raise ModelError(f"the adapter holds {name!r}, which prism does not apply")
+    parameters.include(file)
+    return Adapter(parameters, scale, alpha)
