@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise, starmap
 from typing import NamedTuple
 
+import numpy as np
+
 from prism.architectures.lora import NO_ADAPTER, Adapter
 from prism.architectures.parameters import ALL, Parameters
 from prism.architectures.rotation import Rotation
@@ -81,6 +83,21 @@ class Layer:
             raise ModelError(f"heads of {width} dimensions pass the limit of {_MAX_HEAD_WIDTH}")
         return width
 
+    def window(self, period: int = 0, default: int = 0) -> int:
+        """This layer's window, or 0. A file flags each layer, or every `period`th has none."""
+        parameters, pattern = self.parameters, "attention.sliding_window_pattern"
+        if isinstance(parameters.metadata.get(parameters.key(pattern)), np.ndarray):
+            windowed = bool(parameters.whole(pattern, self.index))
+        else:
+            period = parameters.metadata.integer(parameters.key(pattern), period)
+            windowed = not period or (self.index + 1) % period != 0
+        if windowed and (default or parameters.whole("attention.sliding_window", self.index)):
+            return min(self.count("attention.sliding_window", default), self.context)
+        return 0
+
+    def scalar(self, name: str) -> float:
+        return float(self.parameters.values(self.prefix + name, 1)[0])
+
     def vector(self, name: str, width: int) -> Tensor:
         return self.parameters.vector(self.prefix + name, width)
 
@@ -88,6 +105,15 @@ class Layer:
         table = self.parameters.matrix(f"{name}.weight", self.vocabulary, width or self.width)
         rows = self.rotation.restore(table.name, ops.lookup(self.inputs.tokens, table))
         return self.adapter.adapt_rows(rows, table, self.inputs.tokens)
+
+    def embed_positions(self) -> Tensor:
+        learnt = self.parameters.shape("position_embd.weight")[0]
+        if self.context > learnt:
+            raise ModelError(
+                f"this model has learnt {learnt} positions, too few for a context of {self.context}"
+            )
+        table = self.parameters.matrix("position_embd.weight", learnt, self.width)
+        return ops.lookup(self.inputs.positions, table)
 
     def logits(self, hidden: Tensor) -> Tensor:
         rows = ops.select(self.inputs.output_rows, hidden)
@@ -103,18 +129,23 @@ class Layer:
         return ops.add(x, self.vector(f"{name}.bias", x.width))
 
     def linear(
-        self, x: Tensor, name: str, rows: int, part: slice = ALL, tied_to: str | None = None
+        self,
+        x: Tensor,
+        name: str,
+        rows: int,
+        part: slice = ALL,
+        tied_to: str | None = None,
+        scaled: bool = True,
     ) -> Tensor:
-        """A matmul by `part` of a weight's rows, then the scale and the bias if there are any."""
-        name, parameters = self.prefix + name, self.parameters
-        source = tied_to if tied_to and f"{name}.weight" not in parameters else name
-        weight = parameters.matrix(f"{source}.weight", rows, x.width, part=part)
+        """A matmul by `part` of a weight's rows, then any scale, adapter and bias."""
+        source = tied_to if tied_to and not self.has(f"{name}.weight") else name
+        weight = self.parameters.matrix(f"{self.prefix}{source}.weight", rows, x.width, part=part)
         y = ops.matmul(self.rotation.input_for(weight.name, x), weight)
-        if f"{name}.scale" in parameters:
-            y = ops.scale(y, parameters.values(f"{name}.scale", 1)[0])
+        if scaled and self.has(f"{name}.scale"):
+            y = ops.scale(y, self.scalar(f"{name}.scale"))
         y = self.adapter.adapt_product(y, weight.name, x, rows, part)
-        if f"{name}.bias" in parameters:
-            y = ops.add(y, parameters.vector(f"{name}.bias", rows, part))
+        if self.has(f"{name}.bias"):
+            y = ops.add(y, self.parameters.vector(f"{self.prefix}{name}.bias", rows, part))
         return y
 
     def linears(self, x: Tensor, stacked: str, rows: dict[str, int]) -> list[Tensor]:
@@ -147,11 +178,13 @@ class Layer:
         softcap: float = 0.0,
         causal: bool = True,
         sinks: Tensor | None = None,
+        store: int | None = None,
     ) -> Tensor:
-        """Rope, attention and the output projection."""
+        """Rope, attention and the output projection. `store` is the layer that made the keys."""
         if rope:
             query, key = ops.rope(query, rope), ops.rope(key, rope)
-        op = ops.Attention(self.index, scale or query.width**-0.5, window, softcap, causal)
+        store = self.index if store is None else store
+        op = ops.Attention(store, scale or query.width**-0.5, window, softcap, causal)
         return self.linear(ops.attention(query, key, value, op, sinks), "attn_output", self.width)
 
     def gated(

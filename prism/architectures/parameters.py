@@ -65,6 +65,11 @@ class Parameters:
             raise ModelError(f"{key} is {value:g}, but must be from {_LEAST} to {_MOST}")
         return value
 
+    def require(self, name: str, *allowed: float) -> None:
+        """Refuse a setting that is not applied, unless it is absent or has no effect."""
+        if (value := self.metadata.real(self.key(name), allowed[0])) not in allowed:
+            raise ModelError(f"{self.key(name)} is {value:g}, which prism does not apply")
+
     def shape(self, name: str) -> tuple[int, ...]:
         return self._find(name).shape
 
