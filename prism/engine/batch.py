@@ -8,8 +8,9 @@ from typing import Any, Generic
 import numpy as np
 
 from prism.architectures import Decoder
-from prism.backends.interface import PAGE, Interrupted, P, Program, Span
+from prism.backends.interface import Interrupted, Needs, P, Program
 from prism.engine.jobs import Job
+from prism.engine.memory import Memory
 from prism.engine.prefixes import Prefixes
 from prism.engine.scheduler import MAX_RUNNING, Share, plan_step
 from prism.formats.fields import Floats
@@ -20,9 +21,10 @@ class Batch(Generic[P]):
 
     def __init__(self, decoder: Decoder, program: Program[P]) -> None:
         self.waiting: deque[Job[Any]] = deque()
-        self._running: list[Job[Any]] = []
+        self._running: dict[Job[Any], Memory[P]] = {}
         self._decoder, self._program = decoder, program
-        self._prefixes = Prefixes[P]()
+        self._needs = Needs.of(decoder.graph)
+        self._prefixes = Prefixes(program, self._needs)
 
     @property
     def idle(self) -> bool:
@@ -35,65 +37,63 @@ class Batch(Generic[P]):
         if shares := plan_step([job for job in self._running if job.live], *limits):
             # An interrupted step counts for nothing, so a job that is still live runs it again.
             with _failing(*(share.job for share in shares)), suppress(Interrupted):
-                _deliver(shares, self._compute(shares))
+                self._deliver(shares, self._compute(shares))
 
     def interrupt(self, force: bool = False) -> None:
         """Cut the step short, if no job still wants it. Any thread may call this."""
-        running = self._running
+        running = self._running.copy()
         if force or (running and all(job.cancelled for job in running)):
             self._program.interrupt()
 
     def close(self, error: BaseException) -> None:
         for job in (*self._running, *self.waiting):
-            job.pages = []
             job.finish(error)
+        self._running.clear()
         self._program.close()
         self._decoder.close()
 
     def _retire(self) -> None:
-        running = []
-        for job in self._running:
-            if job.live:
-                running.append(job)
-                continue
+        for job in [job for job in self._running if not job.live]:
+            memory = self._running.pop(job)
             if job.use_cache and job.computed:
-                self._prefixes.keep(job.tokens[: job.computed], job.pages)
-            job.pages = []
-        self._running = running
+                self._prefixes.keep(job.tokens[: job.computed], memory)
 
     def _admit(self) -> None:
         while self.waiting and len(self._running) < MAX_RUNNING:
             job = self.waiting.popleft()
             if job.live:
-                self._running.append(job)
                 with _failing(job):
                     known = job.tokens[: job.first_output] if job.use_cache else []
-                    job.cached, job.pages = self._prefixes.find(known)
+                    job.cached, self._running[job] = self._prefixes.find(known)
                     job.computed = job.cached
 
     def _compute(self, shares: list[Share]) -> Floats:
         spans, ids, output_rows = [], list[int](), list[int]()
         for job, tokens, outputs in shares:
-            end = job.computed + tokens
-            while PAGE * len(job.pages) < end:
-                job.pages.append(self._program.new_page())
-            spans.append(Span(job.computed, tokens, job.pages))
-            ids += job.tokens[job.computed : end]
+            spans.append(self._running[job].span(tokens))
+            ids += job.tokens[job.computed : job.computed + tokens]
             output_rows += range(len(ids) - outputs, len(ids))
-        inputs = {
-            self._decoder.tokens: np.array(ids, np.int32),
-            self._decoder.output_rows: np.array(output_rows, np.int32),
-        }
-        return self._program.run(spans, inputs)[0]
+        decoder = self._decoder
+        inputs = {decoder.tokens: ids, decoder.output_rows: output_rows}
+        if decoder.positions:
+            inputs[decoder.positions] = [x.start + i for x in spans for i in range(x.count)]
+        try:
+            return self._program.run(spans, {x: np.array(inputs[x], np.int32) for x in inputs})[0]
+        except Exception:
+            if self._needs.recurrent:  # It was changed in place, so no position is left to go from.
+                for job, _, _ in shares:
+                    job.restart()
+                    self._running[job] = Memory(self._program, self._needs)
+            raise
 
-
-def _deliver(shares: list[Share], logits: Floats) -> None:
-    for job, tokens, outputs in shares:
-        job.computed += tokens
-        if outputs:
-            with _failing(job):
-                job.accept(logits[:outputs])
-        logits = logits[outputs:]
+    def _deliver(self, shares: list[Share], logits: Floats) -> None:
+        for job, tokens, outputs in shares:
+            self._running[job].advance(tokens)
+            job.computed += tokens
+            if outputs:
+                with _failing(job):
+                    job.accept(logits[:outputs])
+            logits = logits[outputs:]
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from queue import SimpleQueue
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -26,7 +26,6 @@ class Job(ABC, Generic[Result]):
         self.computed = 0
         """Positions that every layer has finished."""
         self.cached = 0
-        self.pages: list[Any] = []
         self.finished = self.cancelled = False
         self.outbox: SimpleQueue[Result | BaseException | None] = SimpleQueue()
         """Results, and at their end an error or None."""
@@ -38,6 +37,11 @@ class Job(ABC, Generic[Result]):
     @abstractmethod
     def accept(self, logits: Floats) -> None:
         """Takes the logits of the positions just before `computed`."""
+
+    def restart(self) -> None:
+        """Read the sequence again from its start, but take no output twice."""
+        self.first_output = max(self.first_output, self.computed)
+        self.computed = self.cached = 0
 
     def finish(self, error: BaseException | None = None) -> None:
         self.finished = True

@@ -1,31 +1,35 @@
-"""Attention state of finished sequences, kept so that a later prompt need not repeat the work."""
+"""The memory of finished sequences, kept so that a later prompt need not repeat the work."""
 
 from collections.abc import Sequence
 from typing import Generic
 
-from prism.backends.interface import PAGE, P
+from prism.backends.interface import Needs, P, Program
+from prism.engine.memory import Memory
 
 SPARE_TOKENS = 4096
 """The latest sequence is always kept. Older ones stay while they total no more than this."""
 
 
 class Prefixes(Generic[P]):
-    def __init__(self) -> None:
-        self._kept: list[tuple[list[int], list[P]]] = []
+    def __init__(self, program: Program[P], needs: Needs) -> None:
+        self._program, self._needs = program, needs
+        self._kept: list[tuple[list[int], Memory[P]]] = []
 
-    def keep(self, tokens: list[int], pages: list[P]) -> None:
+    def keep(self, tokens: list[int], memory: Memory[P]) -> None:
         older, room = [], SPARE_TOKENS
-        for known, its_pages in self._kept:
-            if known != tokens[: len(known)] and (room := room - PAGE * len(its_pages)) >= 0:
-                older.append((known, its_pages))
-        self._kept = [(tokens, pages), *older]
+        for known, its_memory in self._kept:
+            if known != tokens[: len(known)] and (room := room - its_memory.size) >= 0:
+                older.append((known, its_memory))
+        self._kept = [(tokens, memory), *older]
 
-    def find(self, tokens: list[int]) -> tuple[int, list[P]]:
-        """How many of the tokens are known, and pages that hold them and are free to extend."""
-        matches = ((_common_length(known, tokens), pages) for known, pages in self._kept)
-        length, pages = max(matches, key=lambda match: match[0], default=(0, []))
-        whole, rest = divmod(length, PAGE)
-        return length, pages[:whole] + ([pages[whole].copy()] if rest else [])
+    def find(self, tokens: list[int]) -> tuple[int, Memory[P]]:
+        """How many of the tokens need not be read again, and a new memory that holds them."""
+        longest, source = 0, None
+        for known, memory in self._kept:
+            length = _common_length(known, tokens)
+            if length > longest and memory.resumes_at(length):
+                longest, source = length, memory
+        return longest, source.fork(longest) if source else Memory(self._program, self._needs)
 
 
 def _common_length(these: Sequence[int], those: Sequence[int]) -> int:

@@ -59,7 +59,7 @@ class EchoProgram:
 
 def echo_batch():
     program, inputs = EchoProgram(), (ops.indices("ids", STEP_TOKENS), ops.indices("rows", 8))
-    return Batch(Decoder(Graph([]), *inputs, VOCABULARY, 1 << 16), program), program
+    return Batch(Decoder(Graph([]), *inputs, None, VOCABULARY, 1 << 16), program), program
 
 
 def greedy(prompt, max_tokens=4, **options):
@@ -71,3 +71,18 @@ def outcome(job):
     """A finished job's completion, or its error."""
     *pieces, error = (job.outbox.get() for _ in range(job.outbox.qsize()))
     return error or join(pieces)
+
+
+def finish(batch, *jobs):
+    batch.waiting.extend(jobs)
+    while not batch.idle:
+        batch.step()
+    return [outcome(job) for job in jobs]
+
+
+def fail_once(program, error):
+    def fail():
+        program.during_step = lambda: None
+        raise error
+
+    program.during_step = fail

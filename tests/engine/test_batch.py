@@ -6,24 +6,18 @@ from prism.backends.interface import PAGE, Interrupted
 from prism.engine.prefixes import SPARE_TOKENS
 from prism.engine.scheduler import MAX_RUNNING
 from prism.errors import RequestError
-from tests.engine.echo import STEP_TOKENS, VOCABULARY, continuation, echo_batch, greedy, outcome
+from tests.engine.echo import (
+    STEP_TOKENS,
+    VOCABULARY,
+    continuation,
+    echo_batch,
+    fail_once,
+    finish,
+    greedy,
+    outcome,
+)
 
 PROMPT = random.Random(0).choices(range(100), k=250)
-
-
-def finish(batch, *jobs):
-    batch.waiting.extend(jobs)
-    while not batch.idle:
-        batch.step()
-    return [outcome(job) for job in jobs]
-
-
-def fail_once(program, error):
-    def fail():
-        program.during_step = lambda: None
-        raise error
-
-    program.during_step = fail
 
 
 @pytest.mark.parametrize(
@@ -77,7 +71,6 @@ def test_jobs_that_branch_leave_and_are_interrupted_never_disturb_each_other(see
     finish(batch)
     assert any(job.cached > PAGE for job in jobs)
     for job, prompt in zip(jobs, prompts[1:], strict=True):
-        assert not job.pages
         assert job.cancelled or outcome(job).tokens == continuation(prompt, 12)
 
 

@@ -1,0 +1,145 @@
+"""The engine on graphs with a window, a recurrence and learnt positions, run by the reference."""
+
+import random
+import weakref
+from collections import defaultdict
+from itertools import product
+
+import numpy as np
+import pytest
+
+from prism.architectures import Decoder
+from prism.backends.interface import PAGE, Interrupted, Span, Store
+from prism.backends.reference import ReferencePage, ReferenceProgram
+from prism.engine.batch import Batch
+from prism.graph import Graph, ops
+from prism.graph.tensor import Rows
+from tests.engine.echo import STEP_TOKENS, VOCABULARY, fail_once, finish, greedy, outcome
+
+WINDOW, WIDTH, CONTEXT = 70, 8, 512
+PROMPT = random.Random(0).choices(range(100), k=250)
+
+
+def hybrid(window, recurrent):
+    rng = np.random.default_rng(0)
+
+    def weight(*shape):
+        return ops.constant(rng.standard_normal(shape))
+
+    tokens, positions = ops.indices("tokens", STEP_TOKENS), ops.indices("positions", STEP_TOKENS)
+    rows = ops.indices("rows", 8, Rows.OUTPUTS)
+    x = ops.lookup(tokens, weight(VOCABULARY, WIDTH))
+    x = ops.add(x, ops.lookup(positions, weight(CONTEXT, WIDTH)))
+    for layer, reach in enumerate((window, 0)):
+        head = ops.split_heads(x, 1)
+        query = ops.split_heads(ops.matmul(x, weight(WIDTH, WIDTH)), 1)
+        x = ops.attention(query, head, head, ops.Attention(layer, 0.3, reach))
+    if recurrent:
+        x = ops.convolve(x, weight(8, WIDTH))
+    logits = ops.matmul(ops.select(rows, x), weight(VOCABULARY, WIDTH))
+    return Decoder(Graph([logits]), tokens, rows, positions, VOCABULARY, CONTEXT)
+
+
+class Watched(ReferenceProgram):
+    def __init__(self, graph):
+        super().__init__(graph)
+        self.read, self.during_step = 0, lambda: None
+        self.alive = defaultdict(weakref.WeakSet)
+
+    def new_page(self, store=Store.FULL):
+        self.alive[store].add(page := ReferencePage())
+        return page
+
+    def run(self, spans, inputs):
+        outputs = super().run(spans, inputs)
+        self.read += sum(span.count for span in spans)
+        self.during_step()
+        return outputs
+
+
+def start(window=0, recurrent=False):
+    decoder = hybrid(window, recurrent)
+    program = Watched(decoder.graph)
+    return Batch(decoder, program), program
+
+
+def follows(prompt, tokens, window=0, recurrent=False):
+    """Whether each token is the likeliest in one pass over the whole sequence, with no engine."""
+    decoder, sequence = hybrid(window, recurrent), np.array([*prompt, *tokens[:-1]])
+    pages = [[ReferencePage() for _ in range(CONTEXT // PAGE)] for _ in range(2)]
+    positions = np.arange(len(sequence))
+    inputs = {
+        decoder.tokens: sequence,
+        decoder.positions: positions,
+        decoder.output_rows: positions[-len(tokens) :],
+    }
+    span = Span(0, len(sequence), *pages, ReferencePage())
+    return ReferenceProgram(decoder.graph).run([span], inputs)[0].argmax(axis=1).tolist() == tokens
+
+
+def test_a_windowed_layer_holds_only_the_pages_that_the_next_token_sees():
+    (batch, program), job = start(WINDOW), greedy(PROMPT[:100], max_tokens=170)
+    batch.waiting.append(job)
+    while job.live:
+        batch.step()
+        seen = {position // PAGE for position in range(job.computed - WINDOW + 1, job.computed)}
+        assert len(program.alive[Store.WINDOW]) == len(seen)
+    assert len(program.alive[Store.FULL]) == 5
+    assert follows(PROMPT[:100], outcome(job).tokens, WINDOW)
+
+
+# After 250 tokens, the oldest window page starts at 128, which is as far back as token 197 sees.
+@pytest.mark.parametrize(
+    ("window", "recurrent", "common", "cached"),
+    [
+        *((window, recurrent, 250, 250) for window, recurrent in product((0, WINDOW), (0, 1))),
+        (WINDOW, False, 249, 249),
+        (WINDOW, False, 197, 197),
+        (WINDOW, False, 196, 0),
+        (WINDOW, False, 10, 0),
+        (1, False, 192, 192),
+        (300, False, 10, 10),
+        (0, True, 249, 0),
+        (WINDOW, True, 249, 0),
+    ],
+)
+def test_a_prompt_resumes_only_where_every_layer_can(window, recurrent, common, cached):
+    batch, program = start(window, recurrent)
+    finish(batch, greedy(PROMPT, max_tokens=1))
+    prompts, program.read = [[*PROMPT[:common], 100, last] for last in (1, 2)], 0
+    for prompt, result in zip(prompts, finish(batch, *map(greedy, prompts)), strict=True):
+        assert result.usage.cached_tokens == cached
+        assert follows(prompt, result.tokens, window, recurrent)
+    assert program.read == 2 * (common + 2 - cached + 3)
+
+
+@pytest.mark.parametrize("steps", [0, 1, 5])
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_an_interrupted_job_goes_on_as_if_nothing_had_happened(steps, recurrent):
+    (batch, program), job = start(WINDOW, recurrent), greedy(PROMPT, max_tokens=12)
+    batch.waiting.append(job)
+    for _ in range(steps):
+        batch.step()
+    fail_once(program, Interrupted())
+    finish(batch)
+    tokens = outcome(job).tokens
+    assert len(tokens) == 12
+    assert follows(PROMPT, tokens, WINDOW, recurrent)
+
+
+@pytest.mark.parametrize(("recurrent", "cached"), [(False, STEP_TOKENS), (True, 0)])
+def test_a_failed_step_leaves_no_recurrent_state_to_reuse(recurrent, cached):
+    batch, program = start(WINDOW, recurrent)
+    batch.waiting.append(greedy(PROMPT))
+    batch.step()
+    fail_once(program, MemoryError())
+    finish(batch)
+    (result,) = finish(batch, greedy(PROMPT))
+    assert result.usage.cached_tokens == cached
+    assert follows(PROMPT, result.tokens, WINDOW, recurrent)
+
+
+def test_few_recurrent_states_are_kept_however_short_their_sequences():
+    batch, program = start(recurrent=True)
+    finish(batch, *(greedy([token]) for token in range(30)))
+    assert len(program.alive[Store.RECURRENT]) == 4
