@@ -22,26 +22,41 @@ def input_type(weight: ElementType) -> ElementType:
     return INT8_LONG if weight.weights == INT8_LONG.weights else INT8
 
 
-Head = ops.MatMul | ops.Normalise | ops.Hadamard | ops.Attention
-_ROLES = {
-    ops.MatMul: ("x", "weight"),
-    ops.Normalise: ("x",),
-    ops.Hadamard: ("x", "signs"),
-    ops.Attention: ("x", "key", "value"),
-}
+Product = ops.MatMul | ops.ExpertMatMul
+RowHead = ops.Normalise | ops.Hadamard | ops.Columns
+Head = Product | RowHead | ops.Mix | ops.Attention | ops.Convolve | ops.Recur
+
+
+def _roles(op: Head) -> tuple[str, ...]:
+    """Names for the sources of a plain op. A node may lack the last."""
+    match op:
+        case ops.MatMul():
+            return "x", "weight"
+        case ops.ExpertMatMul(scaled, biased):
+            return "x", "weight", "choices", *["scale"] * scaled, *["bias"] * biased
+        case ops.Hadamard():
+            return "x", "signs"
+        case ops.Mix():
+            return "x", "shares"
+        case ops.Attention():
+            return "x", "key", "value", "sinks"
+        case ops.Convolve():
+            return "x", "taps"
+        case ops.Recur():
+            return "x", "key", "value", "decay", "rate"
+    return ("x",)
 
 
 @dataclass(frozen=True)
 class Fused(Op):
     """result = activation(head * scale + bias) * gate + residual, where each part is optional.
 
-    `inputs` and `outputs` name the node's sources and results. The head is one of:
+    `inputs` and `outputs` name the node's sources and results. The head is a plain op, or None to
+    pass "x" on. Some heads can do more:
 
-    - `MatMul`, of "x" and "weight". With a "partner", the gate is x times that second weight.
-    - `Normalise`, of "x" or of x + "addend". That "sum" can be an output. This is the row op.
-    - `Hadamard`, of "x" and any "signs".
-    - `Attention`, of "x", "key" and "value".
-    - None, which passes "x" on.
+    - With a "partner", a matmul's gate is x times that second weight.
+    - `Normalise` may take x + "addend", and give that "sum" as an output. This is the row op.
+    - The scale and the bias of an `ExpertMatMul` have a row for each expert.
 
     The outputs are "result" in float32, or "int8" for a quantised matmul, or both.
     """
@@ -57,7 +72,7 @@ class Fused(Op):
 
     def overwrites(self, slot: int) -> bool:
         if self.inputs[slot] in ("x", "addend"):
-            return not isinstance(self.head, ops.MatMul | ops.Attention)
+            return self.head is None or isinstance(self.head, ops.InPlace)
         return self.inputs[slot] == "residual" and self.outputs[0] == "result"
 
 
@@ -77,8 +92,10 @@ class _Group:
 
     def can_write(self, type: ElementType) -> bool:
         """Whether each piece of the result that one thread makes holds whole groups."""
-        if isinstance(self.head, ops.MatMul):
+        if isinstance(self.head, Product):
             return type == INT8
+        if isinstance(self.head, ops.Recur):
+            return False
         return self.inputs.get("value", self.result).width % type.weights == 0
 
 
@@ -138,14 +155,20 @@ class _Matcher:
         x = peel(ops.Add(), "bias", is_weight=True)
         x = peel(ops.Multiply(), "scale", is_weight=True)
 
-        node = take(lambda n: isinstance(n.op, Head))
+        # Experts have a scale and a bias of their own, so they can take no others.
+        shifted = group.inputs.keys() & {"scale", "bias"}
+        node = take(
+            lambda n: (
+                isinstance(n.op, Head) and not (shifted and isinstance(n.op, ops.ExpertMatMul))
+            )
+        )
         if node is None:
             group.inputs["x"] = x
             return group
         assert isinstance(node.op, Head)
         group.head = node.op
-        group.inputs.update(zip(_ROLES[type(node.op)], node.sources, strict=False))
-        if isinstance(node.op, ops.MatMul) and "gate" in group.inputs:
+        group.inputs.update(zip(_roles(node.op), node.sources, strict=False))
+        if isinstance(node.op, Product) and "gate" in group.inputs:
             self.pair(group)
         return group
 
@@ -158,9 +181,10 @@ class _Matcher:
     def pair(self, group: _Group) -> None:
         """Compute the gate in the same kernel, if it is a bare matmul of the same input."""
         gate = group.inputs["gate"]
-        if gate.node and isinstance(gate.node.op, ops.MatMul) and self.uses[gate] == 1:
-            x, partner = gate.node.sources
-            if x is group.inputs["x"] and input_type(partner.type) == group.input_type:
+        if gate.node and isinstance(gate.node.op, Product) and self.uses[gate] == 1:
+            x, partner, *rest = gate.node.sources
+            shared = [group.inputs[role] for role in ("x", "choices") if role in group.inputs]
+            if [x, *rest] == shared and input_type(partner.type) == group.input_type:
                 self.taken.add(gate.node)
                 del group.inputs["gate"]
                 group.inputs["partner"] = partner

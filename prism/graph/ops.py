@@ -91,7 +91,7 @@ class Route(Op):
 
 @dataclass(frozen=True)
 class Weigh(Op):
-    """The scores that a route chose, times `scale`, and over their sum + `eps` unless it is None."""
+    """The scores that a route chose, times `scale`, over their sum + `eps` unless that is None."""
 
     eps: float | None
     scale: float

@@ -8,7 +8,7 @@ import numpy as np
 
 from prism.backends.cpu import memory
 from prism.backends.cpu.program import CpuProgram
-from prism.backends.interface import PAGE, Span
+from prism.backends.interface import PAGE, Span, Store
 from prism.backends.reference import ReferenceProgram
 from prism.formats import FORMATS
 from prism.graph import Graph, Tensor
@@ -63,12 +63,47 @@ def cpu_program(*outputs, threads=2, context=2048, **options):
     assert all((guard == 0xA5).all() for guard in guards), "a kernel wrote out of bounds"
 
 
+def span(program, start, count, pages):
+    """`pages` gets a page of each kind for each `PAGE` positions. One recurrent page is used."""
+    while PAGE * len(pages) < start + count:
+        pages.append([program.new_page(store) for store in Store])
+    full, windowed, recurrent = map(list, zip(*pages, strict=True))
+    return Span(start, count, full, windowed, recurrent[0])
+
+
+def rows(inputs, *ranges):
+    return {x: np.concatenate([values[a:b] for a, b in ranges]) for x, values in inputs.items()}
+
+
+def assert_cuts_do_not_matter(y, inputs, cuts, threads):
+    with cpu_program(y, threads=1) as program:
+        (whole,) = run(program, inputs)
+    with cpu_program(y, threads=threads) as program:
+        pages, start = [], 0
+        for count in cuts:
+            (part,) = run(program, rows(inputs, (start, start + count)), start, pages)
+            np.testing.assert_array_equal(part, whole[start : start + count])
+            start += count
+
+
+def assert_sequences_do_not_touch(y, inputs, ranges, overshoot=0):
+    """With an overshoot, other tokens lie beyond each span's start, as after stepping back."""
+    with cpu_program(y) as program:
+        (whole,) = run(program, inputs)
+        spans = []
+        for start, end in ranges:
+            pages = []
+            if start + overshoot:
+                run(program, rows(inputs, (0, start), (1, 1 + overshoot)), pages=pages)
+            spans.append(span(program, start, end - start, pages))
+        (mixed,) = program.run(spans, rows(inputs, *ranges))
+        np.testing.assert_array_equal(mixed, np.concatenate([whole[a:b] for a, b in ranges]))
+
+
 def run(program, inputs, start=0, pages=None):
     """One step of one sequence."""
     count, pages = len(next(iter(inputs.values()))), [] if pages is None else pages
-    while PAGE * len(pages) < start + count:
-        pages.append(program.new_page())
-    return [x.copy() for x in program.run([Span(start, count, pages)], inputs)]
+    return [x.copy() for x in program.run([span(program, start, count, pages)], inputs)]
 
 
 def reference(outputs, inputs, start=0):

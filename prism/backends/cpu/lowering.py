@@ -1,21 +1,25 @@
-"""From a fused, placed graph to a flat table of instructions."""
+"""From each node of a fused, placed graph to its instructions."""
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
 
 from prism.backends.cpu import operands
-from prism.backends.cpu.memory import allocate, round_up
-from prism.backends.cpu.native import Kernels
-from prism.backends.cpu.operands import ATTENTION_ROWS, BLOCK, CHUNK, PANEL, SPARE_ROWS, Instruction
-from prism.backends.cpu.pool import Records
-from prism.backends.cpu.step import SUMMARY_SLOTS, Step
-from prism.backends.cpu.weights import Weights
-from prism.formats.fields import Bytes
-from prism.graph import Node, Tensor, ops
-from prism.graph.fusion import Fused
-from prism.graph.plan import Binding
+from prism.backends.cpu.assembler import Assembler
+from prism.backends.cpu.memory import round_up
+from prism.backends.cpu.operands import (
+    ATTENTION_ROWS,
+    BLOCK,
+    CHUNK,
+    CONVOLVE_STRIP,
+    PANEL,
+    RECUR_STRIP,
+    SPARE_ROWS,
+)
+from prism.backends.cpu.step import SUMMARY_SLOTS
+from prism.backends.cpu.weights import panel_count
+from prism.backends.interface import Store
+from prism.graph import GraphError, Node, Tensor, ops
+from prism.graph.fusion import Fused, RowHead
 from prism.graph.tensor import View
 
 # A matmul's item is one panel. Tokens are cut into runs too, if that gives a thread fewer items.
@@ -27,224 +31,269 @@ _NO_MATRIX = operands.Matrix._make([0] * len(operands.Matrix._fields))
 Named = Mapping[str, Tensor]
 
 
-@dataclass(frozen=True)
-class Lowered:
-    node: Node
-    kernel: str
-    instruction: Instruction
+def lower(code: Assembler, node: Node) -> None:
+    match node.op:
+        case View():
+            pass
+        case ops.Lookup():
+            _lookup(code, node)
+        case ops.Select():
+            _select(code, node)
+        case ops.Rope() as op:
+            _rope(code, node, op)
+        case ops.Route():
+            _route(code, node)
+        case ops.Weigh() as op:
+            _weigh(code, node, op)
+        case Fused() as op:
+            named = dict(zip(op.inputs + op.outputs, node.sources + node.results, strict=True))
+            finish = _finish(code, node, named, op.activation)
+            match op.head:
+                case ops.MatMul() | ops.ExpertMatMul():
+                    _matmul(code, node, named, finish)
+                case ops.Mix():
+                    _mix(code, node, named, finish)
+                case ops.Attention() as head:
+                    _attention(code, node, named, finish, head)
+                case ops.Convolve():
+                    _convolve(code, node, named, finish)
+                case ops.Recur() as head:
+                    _recur(code, node, named, finish, head)
+                case head:
+                    _row(code, node, named, finish, head)
+        case op:
+            raise NotImplementedError(op)
 
 
-class Lowering:
-    """Owns the records that its instructions point to."""
+def _lookup(code: Assembler, node: Node) -> None:
+    ids, table = node.sources
+    record = operands.Lookup(
+        ids=code.at(ids),
+        table=code.weights.matrix(table, multiplied=False),
+        wide_bytes=code.weights.wide_bytes(table),
+        read_row=code.kernels.address("packing.read_row", code.weights.formats(table)[2]),
+        result=code.at(node.results[0]),
+    )
+    code.emit(node, "matmul.lookup", record, scratch=record.wide_bytes + record.table.panel_bytes)
 
-    def __init__(self, kernels: Kernels, binding: Binding, weights: Weights, step: Step) -> None:
-        self.table: list[Lowered] = []
-        self.scratch_bytes = 0
-        self._kernels, self._binding, self._weights, self._step = kernels, binding, weights, step
-        self._records = Records()
-        self._addresses: dict[Tensor | None, int] = {None: 0}
-        self._buffers: dict[tuple[str, int], Bytes] = {}
-        # The bytes that were read, and written, since the last barrier.
-        self._read: list[range] = []
-        self._written: list[range] = []
 
-    def add(self, node: Node) -> None:
-        match node.op:
-            case View():
-                pass
-            case ops.Lookup():
-                self._lookup(node)
-            case ops.Select():
-                self._select(node)
-            case ops.Rope() as op:
-                self._rope(node, op)
-            case Fused() as op:
-                named = dict(zip(op.inputs + op.outputs, node.sources + node.results, strict=True))
-                match op.head:
-                    case ops.MatMul():
-                        self._matmul(node, named)
-                    case ops.Attention() as head:
-                        self._attention(node, named, head)
-                    case head:
-                        self._row(node, named, head)
-            case op:
-                raise NotImplementedError(op)
+def _select(code: Assembler, node: Node) -> None:
+    rows, x = node.sources
+    width = math.prod(x.shape[1:])
+    record = operands.Select(code.at(rows), code.at(x), width, code.at(node.results[0]))
+    code.emit(node, "rows.pick", record)
 
-    def clear_counters(self) -> None:
-        """An interrupted step may have left some half counted."""
-        for (name, _), buffer in self._buffers.items():
-            if name == "arrivals":
-                buffer[:] = 0
 
-    def _lookup(self, node: Node) -> None:
-        ids, table = node.sources
-        wide_bytes = self._weights.wide_bytes(table)
-        record = operands.Lookup(
-            ids=self._at(ids),
-            table=self._weights.matrix(table, multiplied=False),
-            wide_bytes=wide_bytes,
-            read_row=self._kernels.address("packing.read_row", self._weights.formats(table)[2]),
-            result=self._at(node.results[0]),
+def _rope(code: Assembler, node: Node, op: ops.Rope) -> None:
+    (x,) = node.sources
+    record = operands.Rope(
+        units=code.rows(node),
+        per_item=_tokens_per_item(x),
+        heads=x.shape[1],
+        width=x.width,
+        pairs=len(op.frequencies),
+        interleaved=op.interleaved,
+        positions=code.step.positions,
+        turns=code.step.turns(op),
+        x=code.at(x),
+        result=code.at(node.results[0]),
+    )
+    code.emit(node, "rows.rope", record, per_item=record.per_item)
+
+
+def _route(code: Assembler, node: Node) -> None:
+    (scores,), (choices,) = node.sources, node.results
+    group_bytes = 8 * len(operands.Group._fields) * scores.width
+    # A slow thread may read the count of groups late in the step, so each route has its own.
+    used = code.buffer(node, 8 + group_bytes + 2 * choices.nbytes)
+    record = code.routes[choices] = operands.Route(
+        units=code.rows(node),
+        experts=scores.width,
+        slots=choices.width,
+        scores=code.at(scores),
+        choices=code.at(choices),
+        used=used,
+        groups=used + 8,
+        token_rows=used + 8 + group_bytes,
+        slot_rows=used + 8 + group_bytes + choices.nbytes,
+    )
+    code.emit(node, "experts.choose", record, scratch=4 * round_up(scores.width, 32))
+    code.emit(node, "experts.group", record, code.records.add((1,)), scratch=4 * scores.width)
+
+
+def _weigh(code: Assembler, node: Node, op: ops.Weigh) -> None:
+    scores, choices = node.sources
+    record = operands.Weigh(
+        experts=scores.width,
+        slots=choices.width,
+        scores=code.at(scores),
+        choices=code.at(choices),
+        normalised=op.eps is not None,
+        eps=float(op.eps or 0),
+        scale=float(op.scale),
+        result=code.at(node.results[0]),
+    )
+    code.emit(node, "experts.weigh", record)
+
+
+def _finish(
+    code: Assembler, node: Node, named: Named, activation: ops.Activation | None
+) -> operands.Finish:
+    scale, bias = named.get("scale"), named.get("bias")
+    epilogue = operands.Epilogue(
+        width=node.results[0].width,
+        scale=code.at(scale),
+        scale_lanes=math.prod(scale.shape[:-1]) if scale else 1,
+        bias=code.at(bias),
+        bias_lanes=math.prod(bias.shape[:-1]) if bias else 1,
+        activation=activation.value if activation else 0,
+        gate=code.at(named.get("gate")),
+        residual=code.at(named.get("residual")),
+        result=code.at(named.get("result")),
+        int8=code.at(named.get("int8")),
+        int8_run=named["int8"].type.weights if "int8" in named else 0,
+    )
+    return operands.Finish(code.kernels.address("epilogue.finish"), code.records.add(epilogue))
+
+
+def _row(
+    code: Assembler, node: Node, named: Named, finish: operands.Finish, head: RowHead | None
+) -> None:
+    x, result, norm = named["x"], node.results[0], head if isinstance(head, ops.Normalise) else None
+    record = operands.Row(
+        units=code.rows(node),
+        per_item=_tokens_per_item(result),
+        rows_per_token=math.prod(result.shape[1:-1]),
+        width=result.width,
+        x=code.at(x),
+        x_stride=x.strides[0],
+        starts=code.records.add(head.starts) if isinstance(head, ops.Columns) else 0,
+        addend=code.at(named.get("addend")),
+        sum=code.at(named.get("sum")),
+        norm=norm.kind.value if norm else 0,
+        eps=float(norm.eps if norm else 0),
+        hadamard_run=head.run if isinstance(head, ops.Hadamard) else 0,
+        signs=code.at(named.get("signs")),
+        finish=finish,
+    )
+    scratch = 4 * round_up(result.width, 32)
+    code.emit(node, "rows.row_op", record, per_item=record.per_item, scratch=scratch)
+
+
+def _matmul(code: Assembler, node: Node, named: Named, finish: operands.Finish) -> None:
+    x, weight, partner = named["x"], named["weight"], named.get("partner")
+    both, panels = (weight, partner or weight), panel_count(weight)
+    runs = -(-_ITEMS_PER_THREAD * code.step.threads // panels)
+    record = operands.MatMul(
+        units=code.rows(node),
+        per_item=round_up(-(-x.shape[0] // runs), _LEAST_TOKENS),
+        x=code.at(x),
+        x_stride=x.strides[-2],
+        weight=code.weights.matrix(weight),
+        partner=code.weights.matrix(partner) if partner else _NO_MATRIX,
+        wide_bytes=max(map(code.weights.wide_bytes, both)),
+        finish=finish,
+    )
+    units, per_item = record.units, record.per_item
+    if "choices" in named:
+        route = code.routes[named["choices"]]
+        units, per_item = route.used, 1
+        record = record._replace(
+            per_item=x.shape[0],
+            groups=route.groups,
+            x_rows=route.slot_rows if len(x.shape) == 3 else route.token_rows,
+            result_rows=route.slot_rows,
         )
-        scratch = wide_bytes + self._weights.panel_bytes(table)
-        self._emit(node, "matmul.lookup", record, self._count(node), scratch=scratch)
+    products = 2 * (record.per_item + SPARE_ROWS) * 4 * PANEL
+    scratch = products + record.wide_bytes + max(map(code.weights.panel_bytes, both))
+    code.emit(node, "matmul.multiply", record, units, per_item, panels, scratch)
 
-    def _select(self, node: Node) -> None:
-        rows, x = node.sources
-        width = math.prod(x.shape[1:])
-        record = operands.Select(self._at(rows), self._at(x), width, self._at(node.results[0]))
-        self._emit(node, "rows.pick", record, self._count(node))
 
-    def _rope(self, node: Node, op: ops.Rope) -> None:
-        (x,) = node.sources
-        record = operands.Rope(
-            units=self._count(node),
-            per_item=_tokens_per_item(x),
-            heads=x.shape[1],
-            width=x.width,
-            pairs=len(op.frequencies),
-            interleaved=op.interleaved,
-            positions=self._step.positions,
-            turns=self._step.turns(op),
-            x=self._at(x),
-            result=self._at(node.results[0]),
-        )
-        self._emit(node, "rows.rope", record, record.units, record.per_item)
+def _mix(code: Assembler, node: Node, named: Named, finish: operands.Finish) -> None:
+    x = named["x"]
+    record = operands.Mix(x.shape[1], x.width, code.at(x), code.at(named["shares"]), finish)
+    code.emit(node, "experts.mix", record, scratch=4 * x.width)
 
-    def _row(self, node: Node, named: Named, head: ops.Normalise | ops.Hadamard | None) -> None:
-        x, norm = named["x"], head if isinstance(head, ops.Normalise) else None
-        record = operands.Row(
-            units=self._count(node),
-            per_item=_tokens_per_item(x),
-            rows_per_token=math.prod(x.shape[1:-1]),
-            width=x.width,
-            x=self._at(x),
-            addend=self._at(named.get("addend")),
-            sum=self._at(named.get("sum")),
-            norm=norm.kind.value if norm else 0,
-            eps=float(norm.eps if norm else 0),
-            hadamard_run=head.run if isinstance(head, ops.Hadamard) else 0,
-            signs=self._at(named.get("signs")),
-            finish=self._finish(node, named),
-        )
-        self._emit(
-            node,
-            "rows.row_op",
-            record,
-            record.units,
-            record.per_item,
-            scratch=4 * round_up(x.width, 32),
-        )
 
-    def _matmul(self, node: Node, named: Named) -> None:
-        x, weight, partner = named["x"], named["weight"], named.get("partner")
-        both, panels = (weight, partner or weight), -(-weight.shape[0] // PANEL)
-        runs = -(-_ITEMS_PER_THREAD * self._step.threads // panels)
-        record = operands.MatMul(
-            units=self._count(node),
-            per_item=round_up(-(-x.shape[0] // runs), _LEAST_TOKENS),
-            x=self._at(x),
-            x_stride=x.strides[0],
-            weight=self._weights.matrix(weight),
-            partner=self._weights.matrix(partner) if partner else _NO_MATRIX,
-            wide_bytes=max(map(self._weights.wide_bytes, both)),
-            finish=self._finish(node, named),
-        )
-        products = 2 * (record.per_item + SPARE_ROWS) * 4 * PANEL
-        scratch = products + record.wide_bytes + max(map(self._weights.panel_bytes, both))
-        self._emit(node, "matmul.multiply", record, record.units, record.per_item, panels, scratch)
-
-    def _attention(self, node: Node, named: Named, op: ops.Attention) -> None:
-        query, key, value, step = named["x"], named["key"], named["value"], self._step
-        tokens, query_heads, _ = query.shape
-        heads = step.add_layer(key.shape[1], key.width, value.width)
-        store = operands.Store(step.block_count, step.blocks, heads, self._at(key), self._at(value))
+def _attention(
+    code: Assembler, node: Node, named: Named, finish: operands.Finish, op: ops.Attention
+) -> None:
+    query, key, value, step = named["x"], named["key"], named["value"], code.step
+    (tokens, query_heads, _), kv_heads = query.shape, key.shape[1]
+    if op.layer not in code.layers:
+        heads = code.layers[op.layer] = step.add_layer(op, kv_heads, key.width, value.width)
+        store = operands.Store(step.block_count, step.blocks, heads, code.at(key), code.at(value))
         scratch = 2 * round_up(max(key.width, value.width), 32)
-        self._emit(node, "attention.remember", store, store.units, 1, heads.kv_heads, scratch)
-
-        summary_bytes = 64 + heads.value_stride
-        record = operands.Attend(
-            units=step.parts,
-            splits=step.splits,
-            blocks=step.blocks,
-            heads=heads,
-            group=query_heads // heads.kv_heads,
-            scale=float(op.scale),
-            query=self._at(query),
-            query_stride=64 + 2 * round_up(key.width, 32),
-            summary_bytes=summary_bytes,
-            summaries=self._buffer("summaries", SUMMARY_SLOTS * query_heads * summary_bytes),
-            arrivals=self._buffer("arrivals", 64 * tokens * heads.kv_heads),
-            finish=self._finish(node, named),
-        )
-        scratch = ATTENTION_ROWS * (4 * CHUNK + summary_bytes)
-        scratch += BLOCK * record.group * (summary_bytes + record.query_stride)
-        # Both halves claim the node's result, so a barrier parts them.
-        self._emit(node, "attention.attend", record, record.units, 1, heads.kv_heads, scratch)
-
-    def _finish(self, node: Node, named: Named) -> operands.Finish:
-        assert isinstance(node.op, Fused)
-        scale, bias = named.get("scale"), named.get("bias")
-        epilogue = operands.Epilogue(
-            width=node.results[0].width,
-            scale=self._at(scale),
-            scale_lanes=math.prod(scale.shape[:-1]) if scale else 1,
-            bias=self._at(bias),
-            bias_lanes=math.prod(bias.shape[:-1]) if bias else 1,
-            activation=node.op.activation.value if node.op.activation else 0,
-            gate=self._at(named.get("gate")),
-            residual=self._at(named.get("residual")),
-            result=self._at(named.get("result")),
-            int8=self._at(named.get("int8")),
-            int8_run=named["int8"].type.weights if "int8" in named else 0,
-        )
-        return operands.Finish(
-            self._kernels.address("epilogue.finish"), self._records.add(epilogue)
+        code.emit(node, "attention.remember", store, store.units, parts=kv_heads, scratch=scratch)
+    heads = code.layers[op.layer]
+    if heads[:4] != (kv_heads, op.window, key.width, value.width):
+        raise GraphError(
+            f"layer {op.layer}'s keys and values are shared by a layer of another shape"
         )
 
-    def _emit(
-        self,
-        node: Node,
-        kernel: str,
-        record: tuple[Any, ...],
-        count: int,
-        per_item: int = 1,
-        parts: int = 1,
-        scratch: int = 0,
-    ) -> None:
-        reads, writes = self._extents(node.sources), self._extents(node.results)
-        barrier = _overlap(writes, self._read) or _overlap(reads + writes, self._written)
-        if barrier:
-            self._read, self._written = [], []
-        self._read += reads
-        self._written += writes
-        self.scratch_bytes = max(self.scratch_bytes, scratch)
-        address, operands = self._kernels.address(kernel), self._records.add(record)
-        instruction = Instruction(address, operands, count, per_item, parts, barrier)
-        self.table.append(Lowered(node, kernel, instruction))
+    summary_bytes = 64 + heads.value_stride
+    record = operands.Attend(
+        units=step.parts,
+        splits=step.splits,
+        blocks=step.blocks,
+        heads=heads,
+        group=query_heads // kv_heads,
+        scale=float(op.scale),
+        softcap=float(op.softcap),
+        causal=op.causal,
+        sinks=code.at(named.get("sinks")),
+        query=code.at(query),
+        query_stride=64 + 2 * round_up(key.width, 32),
+        summary_bytes=summary_bytes,
+        # Layers can share these, since each one's attention waits for the last one's result.
+        summaries=code.buffer("summaries", SUMMARY_SLOTS * query_heads * summary_bytes),
+        arrivals=code.buffer("counters", 64 * tokens * kv_heads),
+        finish=finish,
+    )
+    scratch = ATTENTION_ROWS * (4 * CHUNK + summary_bytes)
+    scratch += BLOCK * record.group * (summary_bytes + record.query_stride)
+    code.emit(node, "attention.attend", record, record.units, parts=kv_heads, scratch=scratch)
 
-    def _extents(self, tensors: Iterable[Tensor]) -> list[range]:
-        placed = (x for x in tensors if x.root.data is None)
-        return [range(self._at(x), self._at(x) + x.nbytes) for x in placed]
 
-    def _at(self, tensor: Tensor | None) -> int:
-        if tensor and tensor not in self._addresses:
-            self._addresses[tensor] = self._binding[tensor].ctypes.data
-        return self._addresses[tensor]
+def _convolve(code: Assembler, node: Node, named: Named, finish: operands.Finish) -> None:
+    taps, channels = named["taps"].shape
+    record = operands.Convolve(
+        units=code.step.span_count,
+        spans=code.step.spans,
+        state=code.step.reserve(Store.RECURRENT, 4 * (taps - 1) * channels),
+        channels=channels,
+        taps=taps,
+        weights=code.at(named["taps"]),
+        x=code.at(named["x"]),
+        finish=finish,
+    )
+    strips, scratch = -(-channels // CONVOLVE_STRIP), 4 * CONVOLVE_STRIP
+    code.emit(node, "recurrence.convolve", record, record.units, parts=strips, scratch=scratch)
 
-    def _count(self, node: Node) -> int:
-        return self._step.count(node.results[0].rows)
 
-    def _buffer(self, name: str, nbytes: int) -> int:
-        """Memory that all layers of one shape share. Each attention starts with a barrier."""
-        if (name, nbytes) not in self._buffers:
-            self._buffers[name, nbytes] = allocate(nbytes)
-        return int(self._buffers[name, nbytes].ctypes.data)
+def _recur(
+    code: Assembler, node: Node, named: Named, finish: operands.Finish, op: ops.Recur
+) -> None:
+    (_, key_heads, key_width), (_, heads, value_width) = named["key"].shape, named["value"].shape
+    strips = heads * -(-value_width // RECUR_STRIP)
+    record = operands.Recur(
+        units=code.step.span_count,
+        spans=code.step.spans,
+        state=code.step.reserve(Store.RECURRENT, strips * key_width * 4 * RECUR_STRIP),
+        heads=heads,
+        key_heads=key_heads,
+        key_width=key_width,
+        value_width=value_width,
+        delta=op.delta,
+        tiled=op.tiled,
+        query=code.at(named["x"]),
+        **{role: code.at(named[role]) for role in ("key", "value", "decay", "rate")},
+        finish=finish,
+    )
+    code.emit(
+        node, "recurrence.recur", record, record.units, parts=strips, scratch=12 * RECUR_STRIP
+    )
 
 
 def _tokens_per_item(x: Tensor) -> int:
     return max(1, _ROW_ITEM_VALUES // math.prod(x.shape[1:]))
-
-
-def _overlap(these: list[range], those: list[range]) -> bool:
-    return any(a.start < b.stop and b.start < a.stop for a in these for b in those)

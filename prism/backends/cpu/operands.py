@@ -23,6 +23,8 @@ CHUNK = 256
 """Keys that share one softmax. Chunks start at multiples of this position."""
 ATTENTION_ROWS = 6
 """Queries in a tile."""
+CONVOLVE_STRIP, RECUR_STRIP = 256, 64
+"""Channels, and values of a head, that one item takes through a span."""
 
 
 class Instruction(NamedTuple):
@@ -97,12 +99,14 @@ class Matrix(NamedTuple):
     """A weight, and the kernels for its type."""
 
     rows: int
+    """Of each expert, if there are several."""
     width: int
     panels: int
     """The packed copy. Without one, each panel is packed from `raw` when it is needed."""
     panel_bytes: int
     raw: int
     row_bytes: int
+    expert_bytes: int
     pack: int
     multiply: int
     widen: int
@@ -114,6 +118,7 @@ class Matrix(NamedTuple):
 class Pack(NamedTuple):
     matrix: Matrix
     first_panel: int
+    """Counted over all experts."""
 
 
 class MatMul(NamedTuple):
@@ -125,6 +130,49 @@ class MatMul(NamedTuple):
     partner: Matrix
     """Has no rows when absent."""
     wide_bytes: int
+    finish: Finish
+    groups: int = 0
+    """With experts, a `Group` for each one in use. Its tokens are a run of the next two lists."""
+    x_rows: int = 0
+    result_rows: int = 0
+
+
+class Group(NamedTuple):
+    expert: int
+    first: int
+    tokens: int
+
+
+class Route(NamedTuple):
+    units: int
+    experts: int
+    slots: int
+    scores: int
+    choices: int
+    used: int
+    """Where the number of groups goes."""
+    groups: int
+    token_rows: int
+    slot_rows: int
+    """The tokens, and the rows [token, slot], in the order of their experts."""
+
+
+class Weigh(NamedTuple):
+    experts: int
+    slots: int
+    scores: int
+    choices: int
+    normalised: int
+    eps: float
+    scale: float
+    result: int
+
+
+class Mix(NamedTuple):
+    slots: int
+    width: int
+    x: int
+    shares: int
     finish: Finish
 
 
@@ -149,6 +197,9 @@ class Row(NamedTuple):
     rows_per_token: int
     width: int
     x: int
+    x_stride: int
+    starts: int
+    """Where each of a token's rows starts, if they do not just follow each other."""
     addend: int
     sum: int
     norm: int
@@ -178,13 +229,18 @@ class Block(NamedTuple):
     row: int
     tokens: int
     position: int
+    end: int
+    """Of the span that they are part of."""
     pages: int
+    window_pages: int
+    recurrent: int
 
 
 class Heads(NamedTuple):
     """One layer's attention state. Offsets count from the start of a head's part of a page."""
 
     kv_heads: int
+    window: int
     key_width: int
     value_width: int
     value_stride: int
@@ -212,12 +268,46 @@ class Attend(NamedTuple):
     heads: Heads
     group: int
     scale: float
+    softcap: float
+    causal: int
+    sinks: int
     query: int
     query_stride: int
     summary_bytes: int
     summaries: int
     """Where split items leave their chunk's summary, for the last of them to fold."""
     arrivals: int
+    finish: Finish
+
+
+class Convolve(NamedTuple):
+    units: int
+    spans: int
+    state: int
+    """An offset in the recurrent page, of the last `taps - 1` rows."""
+    channels: int
+    taps: int
+    weights: int
+    x: int
+    finish: Finish
+
+
+class Recur(NamedTuple):
+    units: int
+    spans: int
+    state: int
+    """An offset in the recurrent page, of [head, strip, key, values of the strip]."""
+    heads: int
+    key_heads: int
+    key_width: int
+    value_width: int
+    delta: int
+    tiled: int
+    query: int
+    key: int
+    value: int
+    decay: int
+    rate: int
     finish: Finish
 
 

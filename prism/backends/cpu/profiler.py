@@ -1,5 +1,6 @@
 """Time and work per op, and the machine's limits to compare them with."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -9,8 +10,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from prism.backends.cpu.assembler import Lowered
 from prism.backends.cpu.isa import InstructionSet
-from prism.backends.cpu.lowering import Lowered
 from prism.backends.cpu.machine import available_memory
 from prism.backends.cpu.memory import allocate
 from prism.backends.cpu.native import Kernels
@@ -19,7 +20,7 @@ from prism.backends.cpu.pages import CpuPage
 from prism.backends.cpu.pool import Pool, Records, Table
 from prism.backends.interface import Span
 from prism.graph import ops
-from prism.graph.fusion import Fused
+from prism.graph.fusion import Fused, Product
 from prism.graph.tensor import Rows
 
 
@@ -70,18 +71,25 @@ def _work(lowered: Lowered, step: StepRecord) -> tuple[str, int, int]:
     node = lowered.node
     rows = step.counts[node.results[0].rows]
     head = node.op.head if isinstance(node.op, Fused) else node.op
-    if isinstance(head, ops.MatMul):
+    if isinstance(head, Product):
         assert isinstance(node.op, Fused)
-        weights = node.op.weights(node)
-        name = " and ".join(f"{x.type} {x.shape[0]}x{x.width}" for x in weights)
-        nbytes = sum(x.nbytes for x in weights) if rows else 0
-        return f"matmul {name}", nbytes, sum(2 * rows * x.shape[0] * x.width for x in weights)
-    if lowered.kernel == "attention.attend":
-        query, key, value = node.sources[:3]
-        width = key.width + value.width
-        positions = sum(span.start + span.count for span in step.spans)
-        pairs = sum(span.count * (2 * span.start + span.count + 1) // 2 for span in step.spans)
-        return "attention", 2 * positions * key.shape[1] * width, 2 * pairs * query.shape[1] * width
+        weights, result = node.op.weights(node), node.results[0]
+        name = " and ".join(f"{x.type} {'x'.join(map(str, x.shape))}" for x in weights)
+        # Experts count as if no two tokens chose the same, until all are in use.
+        uses, experts = rows * math.prod(result.shape[1:-1]), math.prod(weights[0].shape[:-2])
+        nbytes = sum(x.nbytes for x in weights) * min(uses, experts) // experts
+        return f"matmul {name}", nbytes, 2 * uses * result.width * weights[0].width * len(weights)
+    if isinstance(head, ops.Attention) and lowered.kernel == "attention.attend":
+        assert isinstance(node.op, Fused)
+        named = dict(zip(node.op.inputs, node.sources, strict=True))
+        width, positions, pairs = named["key"].width + named["value"].width, 0, 0
+        for span in step.spans:
+            end = span.start + span.count
+            seen = np.arange(span.start, end) + 1 if head.causal else np.full(span.count, end)
+            pairs += int(np.minimum(seen, head.window or end).sum())
+            positions += min(end, head.window + span.count - 1) if head.window else end
+        nbytes = 2 * positions * named["key"].shape[1] * width
+        return "attention", nbytes, 2 * pairs * named["x"].shape[1] * width
     name = type(head).__name__.lower() if head else "elementwise"
     name = "store keys and values" if isinstance(head, ops.Attention) else name
     touched = [x for x in (*node.sources, *node.results) if x.data is None]

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prism.backends.cpu import isa
-from prism.backends.cpu.lowering import Lowering
+from prism.backends.cpu.assembler import Assembler
+from prism.backends.cpu.lowering import lower
 from prism.backends.cpu.memory import BUFFERS, allocate
 from prism.backends.cpu.native import Kernels
 from prism.backends.cpu.pages import CpuPage, PageStore
@@ -17,7 +18,7 @@ from prism.backends.cpu.pool import Pool, Table
 from prism.backends.cpu.profiler import Profile, StepRecord, summarise
 from prism.backends.cpu.step import Step
 from prism.backends.cpu.weights import Weights
-from prism.backends.interface import Interrupted, Span
+from prism.backends.interface import Interrupted, Span, Store
 from prism.formats.fields import Bytes, Floats
 from prism.graph import Allocator, Graph, Tensor, ops
 from prism.graph.fusion import Fused, fuse
@@ -48,11 +49,11 @@ class CpuProgram:
         self._step = Step(tokens, context, threads)
         self._weights = Weights(kernels, _multiplied(self._graph), repack)
         self.repacked = self._weights.repacked
-        self._lowering = Lowering(kernels, self.binding, self._weights, self._step)
+        self._code = Assembler(kernels, self.binding, self._weights, self._step)
         for node in self._graph.nodes:
-            self._lowering.add(node)
-        self._pages = PageStore(self._step.page_bytes)
-        self._table = Table([lowered.instruction for lowered in self._lowering.table])
+            lower(self._code, node)
+        self._pages = {kind: PageStore(size) for kind, size in self._step.page_bytes.items()}
+        self._table = Table([lowered.instruction for lowered in self._code.table])
         self._views: dict[Tensor, NDArray[Any]] = {
             x: self.binding[x].view(np.int32 if x.type == I32 else np.float32).reshape(x.shape)
             for x in (*self._graph.leaves, *self._graph.outputs)
@@ -60,7 +61,7 @@ class CpuProgram:
         }
 
         kernels.address("matmul.pack")
-        self._pool = Pool(kernels, threads, self._lowering.scratch_bytes, self._table.length)
+        self._pool = Pool(kernels, threads, self._code.scratch_bytes, self._table.length)
         try:
             kernels.report_done()
             self._weights.pack(self._pool, release, progress)
@@ -68,8 +69,8 @@ class CpuProgram:
             self._pool.close()
             raise
 
-    def new_page(self) -> CpuPage:
-        return self._pages.take()
+    def new_page(self, store: Store = Store.FULL) -> CpuPage:
+        return self._pages[store].take()
 
     def run(
         self, spans: Sequence[Span[CpuPage]], inputs: Mapping[Tensor, NDArray[Any]]
@@ -83,7 +84,7 @@ class CpuProgram:
         self._step.describe(spans, counts[Rows.TOKENS], counts.get(Rows.OUTPUTS, 0))
         start = perf_counter()
         if not self._pool.run(self._table):
-            self._lowering.clear_counters()
+            self._code.clear_counters()
             raise Interrupted
         if (steps := self._recorded) is not None:
             steps.append(StepRecord(spans, counts, perf_counter() - start, self._pool.clock.copy()))
@@ -98,7 +99,7 @@ class CpuProgram:
             yield profile
         finally:
             self._recorded = None
-        summarise(profile, self._lowering.table, steps)
+        summarise(profile, self._code.table, steps)
 
     def interrupt(self) -> None:
         self._pool.interrupt()

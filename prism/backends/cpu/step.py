@@ -8,13 +8,13 @@ import numpy as np
 from prism.backends.cpu.memory import allocate, round_up
 from prism.backends.cpu.operands import BLOCK, CHUNK, Block, Heads
 from prism.backends.cpu.pages import CpuPage
-from prism.backends.interface import PAGE, Span
+from prism.backends.interface import PAGE, Span, Store
 from prism.graph import ops
 from prism.graph.tensor import Rows
 
 SUMMARY_SLOTS = 2048
 """The most tokens times chunks in a step whose attention is split by chunk."""
-_TOKENS, _OUTPUTS, _BLOCKS, _SPLITS, _PARTS = range(5)
+_TOKENS, _OUTPUTS, _BLOCKS, _SPLITS, _PARTS, _SPANS = range(6)
 
 
 @dataclass
@@ -27,38 +27,50 @@ class _Turns:
 
 class Step:
     def __init__(self, tokens: int, context: int, threads: int) -> None:
-        self.page_bytes = 0
+        self.page_bytes = dict.fromkeys(Store, 0)
+        self._window, self._whole = 0, False
         self._context, self.threads, self._fewest_heads = context, threads, 1 << 30
-        self._counts = np.zeros(5, np.int64)
+        self._counts = np.zeros(6, np.int64)
         self._positions = np.zeros(tokens, np.int32)
         self._blocks = np.zeros((tokens, len(Block._fields)), np.int64)
+        self._spans = np.zeros_like(self._blocks)
         self._ropes: dict[ops.Rope, _Turns] = {}
         self._pages = np.zeros(0, np.int64)
         self.positions: int = self._positions.ctypes.data
         self.blocks: int = self._blocks.ctypes.data
+        self.spans: int = self._spans.ctypes.data
+        self.span_count = self._cell(_SPANS)
         self.block_count, self.splits, self.parts = map(self._cell, (_BLOCKS, _SPLITS, _PARTS))
 
     def count(self, rows: Rows) -> int:
         return self._cell(_TOKENS if rows is Rows.TOKENS else _OUTPUTS)
 
-    def add_layer(self, kv_heads: int, key_width: int, value_width: int) -> Heads:
-        """Makes room in every page for one more layer."""
+    def reserve(self, store: Store, nbytes: int) -> int:
+        """Makes room in every page of a kind, and gives the offset."""
+        start = self.page_bytes[store]
+        self.page_bytes[store] += round_up(nbytes, 64)
+        return start
+
+    def add_layer(
+        self, op: ops.Attention, kv_heads: int, key_width: int, value_width: int
+    ) -> Heads:
         key_bytes, value_stride = PAGE * 2 * round_up(key_width, 2), 4 * round_up(value_width, 16)
         values = key_bytes + 2 * 4 * PAGE
-        heads = Heads(
+        head_bytes = values + PAGE // 2 * value_stride
+        self._fewest_heads = min(self._fewest_heads, kv_heads)
+        self._window, self._whole = max(self._window, op.window), self._whole or not op.causal
+        return Heads(
             kv_heads,
+            op.window,
             key_width,
             value_width,
             value_stride,
-            start=self.page_bytes,
-            head_bytes=values + PAGE // 2 * value_stride,
+            start=self.reserve(Store.WINDOW if op.window else Store.FULL, kv_heads * head_bytes),
+            head_bytes=head_bytes,
             key_scales=key_bytes,
             value_scales=key_bytes + 4 * PAGE,
             values=values,
         )
-        self.page_bytes += kv_heads * heads.head_bytes
-        self._fewest_heads = min(self._fewest_heads, kv_heads)
-        return heads
 
     def turns(self, op: ops.Rope) -> int:
         if op not in self._ropes:
@@ -67,31 +79,47 @@ class Step:
         return int(self._ropes[op].table.ctypes.data)
 
     def describe(self, spans: Sequence[Span[CpuPage]], tokens: int, outputs: int) -> None:
-        self._pages = np.array([page.address for span in spans for page in span.pages], np.int64)
-        pages, row, longest = self._pages.ctypes.data, 0, 0
+        self._pages = np.array([x for span in spans for x in self._addresses(span)], np.int64)
+        table, row, longest = self._pages.ctypes.data, 0, 0
         blocks = []
-        for span in spans:
-            end = span.start + span.count
-            if not 0 <= span.start < end <= min(self._context, PAGE * len(span.pages)):
-                raise ValueError(f"positions {span.start} to {end} lie outside the sequence")
-            self._positions[row : row + span.count] = np.arange(span.start, end)
-            for boundary in range(span.start // BLOCK * BLOCK, end, BLOCK):
-                first, last = max(boundary, span.start), min(boundary + BLOCK, end)
-                blocks.append((row + first - span.start, last - first, first, pages))
-            pages, row, longest = pages + 8 * len(span.pages), row + span.count, max(longest, end)
-        if row != tokens and (self._ropes or self.page_bytes):
+        for index, span in enumerate(spans):
+            start, end = span.start, span.start + span.count
+            self._positions[row : row + span.count] = np.arange(start, end)
+            recurrent = span.recurrent.address if span.recurrent else 0
+            memory = end, table, table + 8 * len(span.pages), recurrent
+            self._spans[index] = row, span.count, start, *memory
+            for boundary in range(start // BLOCK * BLOCK, end, BLOCK):
+                first, last = max(boundary, start), min(boundary + BLOCK, end)
+                blocks.append((row + first - start, last - first, first, *memory))
+            table += 8 * (len(span.pages) + len(span.window_pages))
+            row, longest = row + span.count, max(longest, end)
+        if row != tokens:
             raise ValueError(f"the spans hold {row} tokens, and the inputs {tokens}")
-        if blocks:
-            self._blocks[: len(blocks)] = blocks
+        self._blocks[: len(blocks)] = blocks
 
         # A few blocks cannot keep all threads evenly busy, unless their chunks are shared out.
         chunks = -(-longest // CHUNK)
         few = len(blocks) * self._fewest_heads < 16 * self.threads and self.threads > 1
         splits = chunks if few and tokens * chunks <= SUMMARY_SLOTS else 1
-        self._counts[:] = tokens, outputs, len(blocks), splits, len(blocks) * splits
+        self._counts[:] = tokens, outputs, len(blocks), splits, len(blocks) * splits, len(spans)
         for op, turns in self._ropes.items():
             if turns.known < longest:
                 _extend(turns, op, min(round_up(longest, CHUNK), self._context))
+
+    def _addresses(self, span: Span[CpuPage]) -> list[int]:
+        """Of its full pages and then its window pages. All that it needs must exist."""
+        end, sizes = span.start + span.count, self.page_bytes
+        pages, passed = -(-end // PAGE), max(span.start + 1 - self._window, 0) // PAGE
+        windowed = [page.address if page else 0 for page in span.window_pages]
+        if (
+            not 0 <= span.start < end <= self._context
+            or (sizes[Store.FULL] and len(span.pages) < pages)
+            or (sizes[Store.WINDOW] and (len(windowed) < pages or 0 in windowed[passed:pages]))
+            or (sizes[Store.RECURRENT] and not span.recurrent)
+            or (self._whole and span.start)
+        ):
+            raise ValueError(f"positions {span.start} to {end} lie outside the sequence's memory")
+        return [page.address for page in span.pages] + windowed
 
     def _cell(self, index: int) -> int:
         return int(self._counts.ctypes.data) + 8 * index

@@ -1,7 +1,10 @@
 """Gives each weight matrix its kernels and its packed copy."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
 
 from prism.backends.cpu import panels
 from prism.backends.cpu.machine import available_memory
@@ -35,7 +38,7 @@ class Weights:
         end = 0
         for weight in dict.fromkeys(resident):
             self._offsets[weight] = end
-            end += round_up(_panel_count(weight) * self.panel_bytes(weight), 64)
+            end += round_up(_experts(weight) * panel_count(weight) * self.panel_bytes(weight), 64)
         self.repacked = end + _HEADROOM <= available_memory() if repack is None else repack
         if not self.repacked:
             if repack is None:
@@ -66,12 +69,13 @@ class Weights:
         address, offset = self._kernels.address, self._offsets.get(weight)
         inputs = input_type(stored)
         return Matrix(
-            rows=weight.shape[0],
+            rows=weight.shape[-2],
             width=weight.width,
             panels=0 if offset is None else self._memory.ctypes.data + offset,
             panel_bytes=self.panel_bytes(weight),
             raw=weight.data.ctypes.data,
             row_bytes=stored.row_bytes(weight.width),
+            expert_bytes=weight.data.strides[0] if len(weight.shape) == 3 else 0,
             pack=address("packing.pack", stored),
             multiply=address("tiles.multiply", packed, inputs, True) if multiplied else 0,
             widen=address("packing.widen", packed),
@@ -83,25 +87,35 @@ class Weights:
         kernel, records = self._kernels.address("matmul.pack"), Records()
         one, done = records.add((1,)), 0
         total = sum(weight.nbytes for weight in self._offsets)
-        for weight, first, count in self._slices():
-            assert weight.data is not None
-            operands = records.add(Pack(self.matrix(weight), first))
-            pool.run(Table([Instruction(kernel, operands, one, 1, parts=count)]))
-            rows = weight.data[first * PANEL : (first + count) * PANEL]
-            release(rows)
-            done += rows.nbytes
-            progress("Loading weights", done, total)
-
-    def _slices(self) -> Iterator[tuple[Tensor, int, int]]:
         for weight in self._offsets:
-            count, step = _panel_count(weight), _SLICE_BYTES // self.panel_bytes(weight) + 1
+            matrix = self.matrix(weight)
+            for first, count, rows in self._slices(weight):
+                operands = records.add(Pack(matrix, first))
+                pool.run(Table([Instruction(kernel, operands, one, 1, parts=count)]))
+                for part in rows:
+                    release(part)
+                done += rows.nbytes
+                progress("Loading weights", done, total)
+
+    def _slices(self, weight: Tensor) -> Iterator[tuple[int, int, Bytes]]:
+        """A first panel, a number of panels, and their bytes in the file [experts, rows, bytes]."""
+        assert weight.data is not None
+        count, step = panel_count(weight), _SLICE_BYTES // self.panel_bytes(weight) + 1
+        data = weight.data if len(weight.shape) == 3 else weight.data[np.newaxis]
+        together = max(step // count, 1)
+        for expert in range(0, len(data), together):
             for first in range(0, count, step):
-                yield weight, first, min(step, count - first)
+                rows = data[expert : expert + together, first * PANEL : (first + step) * PANEL]
+                yield expert * count + first, len(rows) * min(step, count - first), rows
 
 
 def _has_codebook(format: Format) -> bool:
     return isinstance(format, BlockFormat) and isinstance(format.codes, Codebook)
 
 
-def _panel_count(weight: Tensor) -> int:
-    return -(-weight.shape[0] // PANEL)
+def _experts(weight: Tensor) -> int:
+    return math.prod(weight.shape[:-2])
+
+
+def panel_count(weight: Tensor) -> int:
+    return -(-weight.shape[-2] // PANEL)

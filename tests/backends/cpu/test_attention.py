@@ -3,23 +3,33 @@ import pytest
 
 from prism.backends.interface import PAGE, Span
 from prism.graph import ops
-from tests.backends.harness import activation, check, cpu_program, normal, run
+from tests.backends.harness import (
+    activation,
+    assert_cuts_do_not_matter,
+    assert_sequences_do_not_touch,
+    check,
+    cpu_program,
+    normal,
+    rows,
+    run,
+    span,
+)
 
 # Rounding keys and values to halves gives about 1e-7.
 INT16_ERROR = 2e-7
 
 
-def attention(tokens, heads=6, kv_heads=2, key_width=64, value_width=64):
+VARIANTS = [{}, {"window": 1}, {"window": 100}, {"window": 300, "softcap": 2.0, "sinks": True}]
+
+
+def attention(tokens, heads=6, kv_heads=2, key_width=64, value_width=64, sinks=False, **options):
     shapes = [(heads, key_width), (kv_heads, key_width), (kv_heads, value_width)]
     inputs = {
         activation(tokens, *shape): normal(tokens, *shape, seed=seed)
         for seed, shape in enumerate(shapes)
     }
-    return ops.attention(*inputs, ops.Attention(0, key_width**-0.5)), inputs
-
-
-def rows(inputs, *ranges):
-    return {x: np.concatenate([values[a:b] for a, b in ranges]) for x, values in inputs.items()}
+    op = ops.Attention(0, key_width**-0.5, **options)
+    return ops.attention(*inputs, op, ops.constant(3 + normal(heads)) if sinks else None), inputs
 
 
 @pytest.mark.parametrize(
@@ -38,31 +48,48 @@ def test_parallel_vectors_and_huge_values_do_not_overflow(isa):
     check([y], inputs, INT16_ERROR)
 
 
-@pytest.mark.parametrize("threads", [1, 2, 5])
-def test_the_bits_do_not_depend_on_the_cuts_or_the_threads(isa, threads):
-    y, inputs = attention(700)
-    with cpu_program(y, threads=1) as program:
-        (whole,) = run(program, inputs)
-    with cpu_program(y, threads=threads) as program:
-        pages, start = [], 0
-        for count in (1, 2, 60, 1, 1, 190, 1, 1, 3, 250, 1, 5, 33, 150, 1):
-            (part,) = run(program, rows(inputs, (start, start + count)), start, pages)
-            np.testing.assert_array_equal(part, whole[start : start + count])
-            start += count
+@pytest.mark.parametrize(
+    "options", [*VARIANTS[1:], {"softcap": 50.0}, {"sinks": True}, {"causal": False}], ids=str
+)
+def test_variants(isa, options):
+    y, inputs = attention(610, **options)
+    check([y], inputs, INT16_ERROR)
 
 
-def test_sequences_in_one_step_do_not_touch_each_other(isa):
-    y, inputs = attention(700)
+def test_layers_that_share_keys_and_values(isa):
+    first, inputs = attention(70)
+    _, key, value = inputs
+    check(
+        [ops.attention(ops.split_heads(first, 6), key, value, first.node.op)], inputs, INT16_ERROR
+    )
+
+
+@pytest.mark.parametrize("threads", [1, 5])
+@pytest.mark.parametrize("options", VARIANTS, ids=str)
+def test_the_bits_do_not_depend_on_the_cuts_or_the_threads(isa, threads, options):
+    cuts = 1, 2, 60, 1, 1, 190, 1, 1, 3, 88, 9, 153, 1, 5, 33, 11, 139, 1
+    assert_cuts_do_not_matter(*attention(700, **options), cuts, threads)
+
+
+@pytest.mark.parametrize("options", VARIANTS, ids=str)
+def test_sequences_in_one_step_do_not_touch_each_other(isa, options):
+    ranges = [(600, 601), (0, 5), (255, 258), (64, 65)]
+    assert_sequences_do_not_touch(*attention(700, **options), ranges, overshoot=69)
+
+
+def test_pages_that_the_window_has_passed_are_not_needed(isa):
+    y, inputs = attention(600, window=70)
     with cpu_program(y) as program:
-        (whole,) = run(program, inputs)
-        ranges, spans = [(600, 601), (0, 5), (255, 258), (64, 65)], []
-        for start, end in ranges:
-            # Other keys lie beyond the span's start, as they do after stepping back.
-            pages = []
-            run(program, rows(inputs, (0, start), (1, 70)), pages=pages)
-            spans.append(Span(start, end - start, pages))
-        (mixed,) = program.run(spans, rows(inputs, *ranges))
-        np.testing.assert_array_equal(mixed, np.concatenate([whole[a:b] for a, b in ranges]))
+        pages = []
+        (whole,) = run(program, inputs, pages=pages)
+        for start, gone in [(516, 6), (517, 7), (580, 7), (581, 8)]:
+            last = span(program, start, 600 - start, pages)
+            last.window_pages[:gone] = [None] * gone
+            (part,) = program.run([last], rows(inputs, (start, 600)))
+            np.testing.assert_array_equal(part, whole[start:])
+            last.window_pages[gone] = None
+            with pytest.raises(ValueError, match="outside the sequence"):
+                program.run([last], rows(inputs, (start, 600)))
 
 
 @pytest.mark.parametrize(("start", "pages"), [(PAGE, 1), (-1, 1), (2048, 40)])

@@ -86,7 +86,8 @@ def test_an_instruction_set_that_the_cpu_lacks_is_refused(monkeypatch):
 def test_code_calls_no_library_and_keeps_to_its_instruction_set(isa):
     names = (
         "attention.attend attention.remember epilogue.finish matmul.lookup matmul.multiply "
-        "matmul.pack pool.follow pool.lead rows.rope rows.row_op"
+        "matmul.pack pool.follow pool.lead rows.rope rows.row_op experts.choose "
+        "experts.group experts.mix experts.weigh recurrence.convolve recurrence.recur"
     )
     kernels = [(name, ()) for name in names.split()]
     for type in map(FORMATS.get, ("F16", "BF16", "F8_E4M3", "Q5_0", "IQ4_NL", "PTQ1_0")):

@@ -69,3 +69,11 @@ def test_selecting_some_rows_or_none(isa):
         for picks in ([6, 0, 6], [2], []):
             (y,) = run(program, {x: values, rows: np.array(picks, int)})
             np.testing.assert_array_equal(y, values[picks])
+
+
+def test_columns_and_reordered_heads(isa):
+    x, values = activation(3, 4, 50), normal(3, 4, 50)
+    outputs = [ops.columns(x, 7, 35), ops.reorder_heads(x, [2, 0, 3, 1])]
+    columns, reordered = check(outputs, {x: values})
+    np.testing.assert_array_equal(columns, values[..., 7:42])
+    np.testing.assert_array_equal(reordered, values[:, [2, 0, 3, 1]])

@@ -10,9 +10,11 @@ of values. Summaries fold in the order of their chunks, whichever thread made th
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from prism.backends.cpu.kernels import simd
 from prism.backends.cpu.kernels.atomics import atomic_add, atomic_swap
+from prism.backends.cpu.kernels.epilogue import finish_row
 from prism.backends.cpu.kernels.maths import (
     LANES,
     LOG2_E,
@@ -23,6 +25,7 @@ from prism.backends.cpu.kernels.maths import (
     larger_magnitude,
     round_to_integer,
     smaller,
+    tanh,
 )
 from prism.backends.cpu.kernels.rows import map_rows, reduce_row
 from prism.backends.cpu.kernels.staging import (
@@ -32,19 +35,21 @@ from prism.backends.cpu.kernels.staging import (
     Operand,
     Value,
     Variable,
-    call,
     inlined,
+    lane_numbers,
     lanewise,
     load,
     load_integer,
     loop,
     prefetch,
+    prefetch_run,
     read,
     record_bytes,
     select,
     spans,
     splat,
     staged,
+    staged_integer,
     store,
     when,
 )
@@ -97,7 +102,8 @@ def _store_token(op: Store, row: Value, head: Value, slot: Value, scratch: Value
 
 @inlined
 def _head_in_page(heads: Heads, block: Block, head: int, position: int) -> int:
-    page: int = load_integer(block.pages + 8 * (position // PAGE))
+    pages = block.window_pages if heads.window else block.pages
+    page: int = load_integer(pages + 8 * (position // PAGE))
     return page + heads.start + head * heads.head_bytes
 
 
@@ -162,20 +168,29 @@ def _multiply(
 
 
 @staged
-def _fetch(address: Value, count: Value) -> None:
-    for line in loop(count, step=64):
-        prefetch(address + line)
-
-
-@staged
 def _start(op: Attend, row: Value, query: Value, total: Value) -> None:
     width = op.heads.key_width
     scale = _narrow(op.query + 4 * row * width, width, query + HEADER)
     store(query + SCALE, scale * op.scale * LOG2_E)
     store(total + PEAK, splat(-math.inf, kind=F32))
     store(total + WEIGHT, splat(0, kind=F32))
+    with when(op.sinks):
+        head = row % (op.heads.kv_heads * op.group)
+        store(total + PEAK, load(F32, op.sinks + 4 * head) * LOG2_E)
+        store(total + WEIGHT, splat(1, kind=F32))
     for offset in loop(op.heads.value_stride, step=64):
         store(total + HEADER + offset, splat(0, 16, F32))
+
+
+@staged_integer
+def _first_seen(op: Attend, block: Block, row: Value) -> Value:
+    window = splat(op.heads.window)
+    return select(window > 0, larger(block.position + row // op.group + 1 - window, 0), 0)
+
+
+@staged_integer
+def _end_seen(op: Attend, block: Block, row: Value) -> Value:
+    return select(splat(op.causal) > 0, block.position + row // op.group + 1, block.end)
 
 
 @staged
@@ -184,6 +199,7 @@ def _weigh(
     block: Block,
     head: Value,
     start: Value,
+    begin: Value,
     first: Value,
     rows: Value,
     queries: Value,
@@ -192,39 +208,57 @@ def _weigh(
 ) -> None:
     """Turns each row of scores into 16-bit weights in place, with zeros for what it may not see.
 
+    Scores before `begin` were not computed, since the window has passed them for all rows.
     Each stage ends in a slow reduction, so it runs over all rows before the next one starts.
     """
     heads = op.heads
+    pages = select(splat(heads.window) > 0, block.window_pages, block.pages)
+    # Scores that must be masked from below, or capped, take their query's factor at once.
+    is_plain = splat(heads.window).equals(0) & splat(op.softcap).equals(0.0)
 
-    def seen_by(row: Value) -> Value:
-        return smaller(block.position + (first + row) // op.group + 1 - start, CHUNK)
-
-    def each_row() -> Iterator[tuple[Value, Value, Value, Value]]:
+    def each_row() -> Iterator[tuple[Value, Value, Value, Value, Value]]:
         for row in loop(rows):
+            passed = _first_seen(op, block, first + row) - start
+            seen = smaller(_end_seen(op, block, first + row) - start, CHUNK)
             factor = load(F32, queries + row * op.query_stride + SCALE)
             summary = summaries + row * op.summary_bytes
-            yield scores + row * SCORE_STRIDE, seen_by(row), factor, summary
+            seen = select(passed < seen, seen, begin)
+            yield scores + row * SCORE_STRIDE, passed, seen, factor, summary
 
     def scales(part: Operand, index: Value) -> Value:
-        page = load_integer(block.pages + 8 * ((start + index) // PAGE))
+        page = load_integer(pages + 8 * ((start + index) // PAGE))
         offset = heads.start + head * heads.head_bytes + part + 4 * (index % PAGE)
         return load(F32, page + offset, LANES)
 
     def masked(x: Value, mask: Value | None, otherwise: float) -> Value:
         return x if mask is None else select(mask, x, otherwise)
 
-    for row, seen, factor, summary in each_row():
+    def scale_scores(row: Value, seen: Value, change: Callable[[Value, Value], Value]) -> Value:
         peaks = Variable(splat(-math.inf, LANES, F32))
-        for index, mask in spans(seen, LANES):
+        for index, mask in spans(seen, LANES, begin):
             x = load(I32, row + 4 * index, LANES).to(F32) * scales(heads.key_scales, index)
+            x = change(x, index)
             store(row + 4 * index, x)
             peaks.set(larger(masked(x, mask, -math.inf), peaks.get()))
-        store(summary + PEAK, fold(peaks.get(), larger) * factor)
+        return fold(peaks.get(), larger)
 
-    for row, seen, factor, summary in each_row():
+    def limit(passed: Value, factor: Value, x: Value, index: Value) -> Value:
+        score, cap = Variable(x * factor), splat(op.softcap) * LOG2_E
+        with when(cap > 0.0):
+            score.set(tanh(score.get() * (1.0 / cap)) * cap)
+        return select(lane_numbers(LANES) < (passed - index).to(I32), -math.inf, score.get())
+
+    for row, passed, seen, factor, summary in each_row():
+        with when(is_plain):
+            store(summary + PEAK, scale_scores(row, seen, lambda x, _: x) * factor)
+        with when(is_plain ^ 1):
+            store(summary + PEAK, scale_scores(row, seen, partial(limit, passed, factor)))
+
+    for row, _, seen, factor, summary in each_row():
+        factor = select(is_plain, factor, 1.0)
         weights, masses, heaviest = (Variable(splat(0, LANES, F32)) for _ in range(3))
         shift = 0.0 - load(F32, summary + PEAK)
-        for index, mask in spans(seen, LANES):
+        for index, mask in spans(seen, LANES, begin):
             weight = exp2(simd.fma(load(F32, row + 4 * index, LANES), factor, shift), rough=True)
             mass = masked(weight * scales(heads.value_scales, index), mask, 0.0)
             store(row + 4 * index, mass)
@@ -235,10 +269,10 @@ def _weigh(
         by_sum = fold(masses.get()) * (1 / WEIGHTS_SCALE)
         store(summary + SCALE, larger(by_sum, fold(heaviest.get(), larger) * (1 / FULL_SCALE)))
 
-    visible = seen_by(rows - 1)
-    for row, seen, _, summary in each_row():
+    visible = smaller(_end_seen(op, block, first + rows - 1) - start, CHUNK)
+    for row, _, seen, _, summary in each_row():
         factor = 1.0 / larger(load(F32, summary + SCALE), TINY)
-        for index in loop(visible, step=LANES):
+        for index in loop(visible, begin, LANES):
             codes = round_to_integer(load(F32, row + 4 * index, LANES), factor).to(I16)
             store(row + 2 * index, select(index < seen, codes, 0))
 
@@ -246,7 +280,8 @@ def _weigh(
 @staged
 def _fold(heads: Heads, total: Value, summary: Value) -> None:
     old, new = load(F32, total + PEAK), load(F32, summary + PEAK)
-    peak = larger(new, old)
+    # A window may have left the summary empty. The floor keeps two such peaks from giving NaN.
+    peak = larger(larger(new, old), -1 / TINY)
     keep, take = exp2(old - peak), exp2(new - peak)
     store(total + PEAK, peak)
     weight = load(F32, total + WEIGHT) * keep + load(F32, summary + WEIGHT) * take
@@ -277,21 +312,21 @@ def _summarise(
 ) -> None:
     """For `rows` queries from `first` on, and the chunk at position `start`."""
     heads = op.heads
-    visible = min(CHUNK, block.position + (first + rows - 1) // op.group + 1 - start)
-    pages = (visible + PAGE - 1) // PAGE
-    last = block.position + block.tokens - 1
+    visible = min(CHUNK, _end_seen(op, block, first + rows - 1) - start)
+    passed = min(max(_first_seen(op, block, first) - start, 0), visible - 1) // PAGE
+    pages, begin = (visible + PAGE - 1) // PAGE - passed, passed * PAGE
     # First each page's keys and then each page's values, so the next piece is always known.
-    ahead = _head_in_page(heads, block, head, start)
+    ahead = _head_in_page(heads, block, head, start + begin)
     for piece in range(2 * pages):
-        right, page = ahead, piece % pages
-        following = start + (piece + 1) % pages * PAGE if piece + 1 < 2 * pages else start + CHUNK
-        ahead = _head_in_page(heads, block, head, min(following, last))
+        right, page = ahead, passed + piece % pages
+        following = begin + (piece + 1) % pages * PAGE if piece + 1 < 2 * pages else CHUNK
+        ahead = _head_in_page(heads, block, head, min(start + following, block.end - 1))
         ahead += heads.values if pages <= piece + 1 < 2 * pages else 0
 
         if piece == pages:
-            _weigh(op, block, head, start, first, rows, queries, scores, summaries)
+            _weigh(op, block, head, start, begin, first, rows, queries, scores, summaries)
         if piece < pages:
-            _fetch(right + heads.key_scales, 2 * 4 * PAGE)
+            prefetch_run(right + heads.key_scales, 2 * 4 * PAGE)
             left, left_stride, right_stride = queries + HEADER, op.query_stride, KEY_STRIDE
             steps, out, out_stride = (
                 (heads.key_width + 1) // 2,
@@ -314,7 +349,8 @@ def attend() -> Kernel:
         head, part = divmod(item, load_integer(op.units))
         index, split = divmod(part, splits)
         block = read(Block, op.blocks + index * BLOCK_BYTES)
-        chunks, rows = block.position // CHUNK + 1, block.tokens * op.group
+        rows, earliest = block.tokens * op.group, _first_seen(op, block, 0) // CHUNK
+        chunks = (_end_seen(op, block, rows - 1) - 1) // CHUNK + 1 - earliest
         if split >= chunks:
             return
 
@@ -324,7 +360,7 @@ def attend() -> Kernel:
         queries = totals + rows * size
         for token in range(block.row, block.row + block.tokens):
             width = op.group * heads.key_width
-            _fetch(op.query + 4 * (token * heads.kv_heads + head) * width, 4 * width)
+            prefetch_run(op.query + 4 * (token * heads.kv_heads + head) * width, 4 * width)
         for row in range(rows):
             token, member = divmod(row, op.group)
             source = ((block.row + token) * heads.kv_heads + head) * op.group + member
@@ -338,7 +374,8 @@ def attend() -> Kernel:
                 count = min(ATTENTION_ROWS, rows - first)
                 summaries = local if alone else shared + (chunk * rows + first) * size
                 tile = queries + first * op.query_stride
-                _summarise(op, block, head, chunk * CHUNK, first, count, tile, scores, summaries)
+                start = (earliest + chunk) * CHUNK
+                _summarise(op, block, head, start, first, count, tile, scores, summaries)
                 for row in range(count if alone else 0):
                     _fold(heads, totals + (first + row) * size, local + row * size)
 
@@ -350,21 +387,10 @@ def attend() -> Kernel:
             for summary in range(chunks * rows):
                 _fold(heads, totals + summary % rows * size, shared + summary * size)
 
-        finish, epilogue = op.finish
         for row in range(rows):
             token, member = divmod(row, op.group)
             total, column = totals + row * size, (head * op.group + member) * heads.value_width
             _average(heads, total)
-            call(
-                finish,
-                epilogue,
-                total + HEADER,
-                0,
-                0,
-                block.row + token,
-                1,
-                column,
-                heads.value_width,
-            )
+            finish_row(op.finish, total + HEADER, block.row + token, column, heads.value_width)
 
     return kernel

@@ -18,6 +18,8 @@ from prism.backends.cpu.kernels.staging import (
     Operand,
     Value,
     Variable,
+    call,
+    listed,
     load,
     loop,
     read,
@@ -25,10 +27,11 @@ from prism.backends.cpu.kernels.staging import (
     spans,
     splat,
     stack_bytes,
+    staged,
     store,
     when,
 )
-from prism.backends.cpu.operands import INT8_HALF_SUMS, INT8_SCALE, INT8_SUM, Epilogue
+from prism.backends.cpu.operands import INT8_HALF_SUMS, INT8_SCALE, INT8_SUM, Epilogue, Finish
 from prism.graph.fusion import INT8, INT8_LONG
 from prism.graph.ops import Activation
 
@@ -43,21 +46,39 @@ def finish() -> Callable[..., None]:
         rows: Value,
         first_column: Value,
         columns: Value,
+        row_list: Value,
+        expert: Value,
     ) -> None:
-        """Finishes a rectangle of the result from `values` and, if given, `gates` like them."""
+        """Finishes a rectangle of the result from `values` and, if given, `gates` like them.
+
+        With a `row_list`, the rows are those that it names, and all belong to one `expert`.
+        """
         op = read(Epilogue, operands)
         for index in loop(rows):
+            row = listed(row_list, first_row + index)
+            lane = select(row_list > 0, expert, row)
             for offset, mask in spans(columns, LANES):
                 source = index * stride + 4 * offset
                 gate = select(gates > 0, gates + source, 0)
                 x = load(F32, values + source, LANES, mask)
-                _finish(op, x, gate, first_row + index, first_column + offset, mask)
+                _finish(op, x, gate, row, lane, first_column + offset, mask)
 
     return kernel
 
 
+@staged
+def finish_row(finish: Finish, values: Value, row: Value, column: Value, columns: Value) -> None:
+    call(finish.kernel, finish.epilogue, values, 0, 0, row, 1, column, columns, 0, 0)
+
+
 def _finish(
-    op: Epilogue, values: Value, gate: Value, row: Value, column: Value, mask: Value | None
+    op: Epilogue,
+    values: Value,
+    gate: Value,
+    row: Value,
+    lane: Value,
+    column: Value,
+    mask: Value | None,
 ) -> None:
     x, element = Variable(values), row * op.width + column
 
@@ -65,12 +86,13 @@ def _finish(
         return load(F32, base + 4 * index, LANES, mask)
 
     with when(op.scale):
-        x.set(x.get() * at(op.scale, row % op.scale_lanes * op.width + column))
+        x.set(x.get() * at(op.scale, lane % op.scale_lanes * op.width + column))
     with when(op.bias):
-        x.set(x.get() + at(op.bias, row % op.bias_lanes * op.width + column))
-    for function in Activation:
-        with when(splat(op.activation).equals(function.value)):
-            x.set(activate(x.get(), function))
+        x.set(x.get() + at(op.bias, lane % op.bias_lanes * op.width + column))
+    with when(op.activation):
+        for function in Activation:
+            with when(splat(op.activation).equals(function.value)):
+                x.set(activate(x.get(), function))
     with when(gate):
         x.set(x.get() * at(gate, 0))
     with when(op.gate):

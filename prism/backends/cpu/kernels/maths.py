@@ -1,10 +1,10 @@
 """Reductions and elementary functions on vectors, each with one fixed order of operations."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from prism.backends.cpu.kernels.simd import fma
-from prism.backends.cpu.kernels.staging import F32, I32, Operand, Value, select, splat
+from prism.backends.cpu.kernels.staging import F32, I32, Operand, Value, lanewise, select, splat
 from prism.graph.ops import Activation
 
 LANES = 32
@@ -46,16 +46,27 @@ def round_to_integer(x: Value, factor: Value) -> Value:
     return fma(x, factor, _ROUNDER).bits_as(I32)
 
 
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    total = splat(coefficients[-1], x.lanes, F32)
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(total, x, coefficient)
+    return total
+
+
 def exp2(x: Value, rough: bool = False) -> Value:
     """Exactly 0 from -127 down, so a mask of -inf leaves nothing. `x` must be at most 127."""
     x = larger(x, -127.0)
     shifted = x + (_ROUNDER + 127)
     fraction = x - (shifted - (_ROUNDER + 127))
-    *coefficients, highest = _ROUGH_EXP2 if rough else _EXP2
-    power = splat(highest, x.lanes, F32)
-    for coefficient in reversed(coefficients):
-        power = fma(power, fraction, coefficient)
+    power = _polynomial(fraction, _ROUGH_EXP2 if rough else _EXP2)
     return power * (shifted.bits_as(I32) << 23).bits_as(F32)
+
+
+def tanh(x: Value) -> Value:
+    """Near 0 the quotient would cancel, so a series takes over."""
+    series = x * _polynomial(x * x, (1, -1 / 3, 2 / 15, -17 / 315))
+    quotient = 1.0 - 2.0 / (1.0 + exp2(smaller(x * (2 * LOG2_E), 126.0)))
+    return select(x * x < 0.04, series, quotient)
 
 
 def activate(x: Value, function: Activation) -> Value:
@@ -71,3 +82,15 @@ def activate(x: Value, function: Activation) -> Value:
             return x / one_plus_exp_minus(x)
         case Activation.SIGMOID:
             return 1.0 / one_plus_exp_minus(x)
+        case Activation.TANH:
+            return tanh(x)
+        case Activation.SOFTPLUS:
+            # log(1 + e) is 2 atanh(e / (2 + e)), whose series is short for e up to 1.
+            small = exp2(lanewise("fabs", x) * -LOG2_E)
+            ratio = small / (2.0 + small)
+            series = _polynomial(ratio * ratio, [2 / power for power in range(1, 15, 2)])
+            return fma(ratio, series, larger(x, 0.0))
+        case Activation.CLIPPED_SWISH:
+            return smaller(x, 7.0) / one_plus_exp_minus(smaller(x, 7.0) * 1.702)
+        case Activation.CLIPPED_PLUS_ONE:
+            return larger(smaller(x, 7.0), -7.0) + 1.0

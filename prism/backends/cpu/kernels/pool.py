@@ -12,17 +12,12 @@ from collections.abc import Callable
 from prism.backends.cpu.kernels.atomics import atomic_add, atomic_load, atomic_swap
 from prism.backends.cpu.kernels.simd import note_time, pause
 from prism.backends.cpu.kernels.staging import (
-    I64,
-    Value,
     call,
     inlined,
     load_integer,
-    loop,
     read,
     record_bytes,
-    splat,
-    staged,
-    store,
+    store_integer,
 )
 from prism.backends.cpu.operands import SHARED, Instruction, Worker
 
@@ -80,19 +75,14 @@ def _walk(worker: Worker) -> None:
             owner = owner + 1 if owner + 1 < worker.threads else 0
 
 
-@staged
-def _clear(address: Value, count: Value) -> None:
-    for index in loop(count):
-        store(address + 8 * index, splat(0, kind=I64))
-
-
 def lead() -> Callable[[int, int], None]:
     def kernel(workers: int, closing: int) -> None:
         """Runs one step as worker 0, or sends the other workers home."""
         worker = read(Worker, workers)
         for number in range(worker.threads):
             cursors = worker.cursors + number * worker.cursor_stride
-            _clear(cursors, load_integer(worker.shared + SHARED.length))
+            for index in range(load_integer(worker.shared + SHARED.length)):
+                store_integer(cursors + 8 * index, 0)
         atomic_swap(worker.shared + SHARED.done, 0)
         epoch = worker.shared + SHARED.epoch
         atomic_swap(epoch, -1 if closing else atomic_load(epoch) + 1)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from prism.backends.cpu.kernels.epilogue import finish_row
 from prism.backends.cpu.kernels.maths import LANES, LOG2_E, exp2, fold, larger
 from prism.backends.cpu.kernels.simd import fma
 from prism.backends.cpu.kernels.staging import (
@@ -10,7 +11,6 @@ from prism.backends.cpu.kernels.staging import (
     Operand,
     Value,
     Variable,
-    call,
     lanewise,
     load,
     load_index,
@@ -58,7 +58,7 @@ def _add(out: Value, width: Value, a: Value, b: Value) -> None:
 
 
 @staged
-def _copy(out: Value, width: Value, row: Value) -> None:
+def copy_row(out: Value, width: Value, row: Value) -> None:
     map_rows(out, width, lambda x: x, row)
 
 
@@ -114,6 +114,9 @@ def row_op() -> Kernel:
         for row in range(first * op.rows_per_token, last * op.rows_per_token):
             offset = 4 * row * op.width
             values = op.x + offset
+            if op.starts:
+                token, index = divmod(row, op.rows_per_token)
+                values = op.x + token * op.x_stride + 4 * load_integer(op.starts + 8 * index)
             if op.addend:
                 total = op.sum + offset if op.sum else scratch
                 _add(total, op.width, values, op.addend + offset)
@@ -124,7 +127,7 @@ def row_op() -> Kernel:
             if op.hadamard_run:
                 _hadamard(op, values, scratch)
                 values = scratch
-            call(op.finish.kernel, op.finish.epilogue, values, 0, 0, row, 1, 0, op.width)
+            finish_row(op.finish, values, row, 0, op.width)
 
     return kernel
 
@@ -149,7 +152,7 @@ def _turn(op: Rope, turns: Value, x: Value, out: Value) -> None:
             first, second = (load(F32, x + 4 * place, LANES, mask) for place in (index, far))
             store(out + 4 * index, turned(index, mask, first, second), mask)
             store(out + 4 * far, turned(far, mask, second, first), mask)
-    _copy(out + 4 * width, op.width - width, x + 4 * width)
+    copy_row(out + 4 * width, op.width - width, x + 4 * width)
 
 
 def rope() -> Kernel:
@@ -169,6 +172,6 @@ def pick() -> Kernel:
     def kernel(operands: int, item: int, scratch: int) -> None:
         op = read(Select, operands)
         source = op.x + 4 * load_index(op.rows, item) * op.width
-        _copy(op.result + 4 * item * op.width, op.width, source)
+        copy_row(op.result + 4 * item * op.width, op.width, source)
 
     return kernel

@@ -129,6 +129,10 @@ def splat(x: Operand, lanes: int = 0, kind: Any = I64) -> Value:
     return Value(single).shuffle([0] * lanes)
 
 
+def lane_numbers(lanes: int) -> Value:
+    return Value(vector(I32, lanes)(list(range(lanes))))
+
+
 def join(parts: Sequence[Value]) -> Value:
     """Vectors end to end. Their number is a power of two."""
     if len(parts) == 1:
@@ -238,13 +242,13 @@ def when(condition: Operand) -> Iterator[None]:
         yield
 
 
-def spans(count: Operand, lanes: int) -> Iterator[tuple[Value, Value | None]]:
+def spans(count: Operand, lanes: int, first: Operand = 0) -> Iterator[tuple[Value, Value | None]]:
     """Covers `count` elements: the body is emitted once for whole vectors, and once with a mask."""
     whole = splat(count) & -lanes
-    for start in loop(whole, step=lanes):
+    for start in loop(whole, first, lanes):
         yield start, None
     with when(whole < count):
-        yield whole, Value(vector(I32, lanes)(list(range(lanes)))) < (count - whole).to(I32)
+        yield whole, lane_numbers(lanes) < (count - whole).to(I32)
 
 
 def inlined(function: Function) -> Function:
@@ -329,18 +333,42 @@ _register(read, lambda arguments: _numba_type(arguments[0].instance_class))
 
 
 @staged_integer
-def call(function: Value, *arguments: Value) -> Value:
+def call(function: Operand, *arguments: Operand) -> Value:
     """Calls a kernel, or any C function of integers, by its address."""
     kind = ir.FunctionType(I64, [I64] * len(arguments))
-    target = builder().inttoptr(function.ir, kind.as_pointer())
+    target = builder().inttoptr(splat(function).ir, kind.as_pointer())
     return Value(builder().call(target, [splat(x).to(I64, signed=False).ir for x in arguments]))
 
 
 @staged_integer
-def load_integer(address: Value) -> Value:
+def load_integer(address: Operand) -> Value:
     return load(I64, address)
 
 
+@staged
+def store_integer(address: Value, x: Value) -> None:
+    store(address, x)
+
+
+@staged
+def store_index(indices: Value, index: Value, x: Value) -> None:
+    store(indices + 4 * index, x.to(I32))
+
+
 @staged_integer
-def load_index(indices: Value, index: Value) -> Value:
+def load_index(indices: Operand, index: Value) -> Value:
     return load(I32, indices + 4 * index).to(I64)
+
+
+def listed(rows: Operand, index: Value) -> Value:
+    """Entry `index` of a list of 32-bit numbers, or just `index` if there is no list."""
+    row = Variable(index)
+    with when(rows):
+        row.set(load_index(rows, index))
+    return row.get()
+
+
+@staged
+def prefetch_run(address: Operand, count: Operand) -> None:
+    for line in loop(count, step=64):
+        prefetch(address + line)

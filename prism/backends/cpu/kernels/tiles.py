@@ -16,6 +16,7 @@ from prism.backends.cpu.kernels.staging import (
     Value,
     Variable,
     keep_order,
+    listed,
     load,
     loop,
     prefetch,
@@ -63,6 +64,7 @@ def multiply(format: Format, inputs: ElementType, streaming: bool) -> Callable[.
         width: Value,
         x: Value,
         stride: Value,
+        row_list: Value,
         count: Value,
         out: Value,
         upcoming: Value,
@@ -88,7 +90,8 @@ def multiply(format: Format, inputs: ElementType, streaming: bool) -> Callable[.
 
             for below, size in zip((0, *sizes), sizes, strict=False):
                 with when((left > below) & (left <= size)):
-                    rows = [x + smaller(first + token, count - 1) * stride for token in range(size)]
+                    tokens = (smaller(first + token, count - 1) for token in range(size))
+                    rows = [x + listed(row_list, token) * stride for token in tokens]
                     _tile(
                         format,
                         inputs.weights,
@@ -116,50 +119,75 @@ def _tile(
     lanes = PANEL
     while lanes > isa.lanes and len(rows) * lanes // isa.lanes > isa.registers * 3 // 4:
         lanes //= 2
+    for first_row in loop(PANEL, step=lanes):
+        tile = _Tile(format, panel, first_row, lanes, rows, ahead)
+        if isinstance(format, FloatFormat):
+            tile.add_floats(blocks)
+        elif run > format.weights:
+            tile.add_runs_of_blocks(blocks, run // format.weights)
+        else:
+            tile.add_blocks_of_runs(blocks, run)
+        for token, total in enumerate(tile.totals):
+            store(out + 4 * first_row + token * 4 * PANEL, total.get())
 
-    def zeros() -> list[Variable]:
-        return [Variable(splat(0, lanes, F32)) for _ in rows]
 
-    def inputs(block: Value, unit: int = 0) -> list[Value]:
-        units = format.weights // INT8.weights
-        return [row + block * (units * INT8.size) + unit * INT8.size for row in rows]
+@dataclass
+class _Tile:
+    """Some lanes of a panel times a few rows of input. A run of an input shares one scale."""
 
-    def add_run(totals: list[Variable], sums: list[Value], groups: list[Value]) -> None:
-        for total, product, x in zip(totals, sums, groups, strict=True):
+    format: Format
+    panel: Value
+    first_row: Value
+    lanes: int
+    rows: list[Value]
+    ahead: Callable[[Value], _Ahead]
+
+    def __post_init__(self) -> None:
+        self.totals = self._zeros()
+
+    def add_floats(self, blocks: Value) -> None:
+        assert isinstance(self.format, FloatFormat)
+        for block in loop(blocks):
+            self.ahead(block).fetch(0, 1, 1)
+            weights = self._reader(block).number(self.format.value)
+            for total, row in zip(self.totals, self.rows, strict=True):
+                total.set(simd.fma(weights, load(F32, row + 4 * block), total.get()))
+
+    def add_runs_of_blocks(self, blocks: Value, blocks_in_run: int) -> None:
+        for first in loop(blocks, step=blocks_in_run):
+            sums = self._zeros()
+            for block in loop(first + blocks_in_run, first):
+                before = [x.get() for x in sums]
+                after = _unit(
+                    self._reader(block), 0, self._inputs(block), self.ahead(block), before
+                )
+                for variable, value in zip(sums, after, strict=True):
+                    variable.set(value)
+            self._add_run([x.get() for x in sums], self._inputs(first))
+
+    def add_blocks_of_runs(self, blocks: Value, run: int) -> None:
+        for block in loop(blocks):
+            reader, ahead = self._reader(block), self.ahead(block)
+            for first in range(0, self.format.weights, run):
+                sums: list[Value] = []
+                for start in range(first, first + run, INT8.weights):
+                    sums = _unit(reader, start, self._inputs(block, start), ahead, sums)
+                self._add_run(sums, self._inputs(block, first))
+
+    def _add_run(self, sums: list[Value], inputs: list[Value]) -> None:
+        for total, product, x in zip(self.totals, sums, inputs, strict=True):
             total.set(simd.fma(product, load(F32, x + INT8_SCALE), total.get()))
 
-    for first_row in loop(PANEL, step=lanes):
+    def _zeros(self) -> list[Variable]:
+        return [Variable(splat(0, self.lanes, F32)) for _ in self.rows]
 
-        def reader(block: Value, first_row: Value = first_row) -> BlockReader:
-            return BlockReader(format, panel + block * (PANEL * format.size), first_row, lanes)
+    def _reader(self, block: Value) -> BlockReader:
+        address = self.panel + block * (PANEL * self.format.size)
+        return BlockReader(self.format, address, self.first_row, self.lanes)
 
-        totals = zeros()
-        if isinstance(format, FloatFormat):
-            for block in loop(blocks):
-                ahead(block).fetch(0, 1, 1)
-                weights = reader(block).number(format.value)
-                for total, row in zip(totals, rows, strict=True):
-                    total.set(simd.fma(weights, load(F32, row + 4 * block), total.get()))
-        elif run > format.weights:
-            for first in loop(blocks, step=run // format.weights):
-                sums = zeros()
-                for block in loop(first + run // format.weights, first):
-                    added = _unit(
-                        reader(block), 0, inputs(block), ahead(block), [x.get() for x in sums]
-                    )
-                    for variable, value in zip(sums, added, strict=True):
-                        variable.set(value)
-                add_run(totals, [x.get() for x in sums], inputs(first))
-        else:
-            for block in loop(blocks):
-                source, fetcher, products = reader(block), ahead(block), list[Value]()
-                for unit, start in enumerate(range(0, format.weights, INT8.weights)):
-                    products = _unit(source, start, inputs(block, unit), fetcher, products)
-                    if (start + INT8.weights) % run == 0:
-                        add_run(totals, products, inputs(block, unit))
-                        products = []
-        for token, total in enumerate(totals):
-            store(out + 4 * first_row + token * 4 * PANEL, total.get())
+    def _inputs(self, block: Value, start: int = 0) -> list[Value]:
+        offset = block * INT8.row_bytes(self.format.weights) + INT8.row_bytes(start)
+        return [row + offset for row in self.rows]
 
 
 def _unit(
