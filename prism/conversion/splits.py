@@ -8,10 +8,10 @@ import random
 from collections.abc import Mapping
 from typing import Any
 
-from tokenizers import Regex, Tokenizer, pre_tokenizers
+from tokenizers import Tokenizer
 
 from prism.conversion.checkpoint import unsupported
-from prism.text.splits import SPLITS, Split
+from prism.text.splits import SPLITS
 
 # Where several names mean the same, these are the ones that every GGUF reader knows.
 _USUAL_NAMES = ("llama-bpe", "qwen2", "smollm", "tekken", "gpt-2")
@@ -36,12 +36,7 @@ def identify_split(pre_tokenizer: Mapping[str, Any] | None, takes_whole_words: b
         raise refusal from error
     for name in (*_USUAL_NAMES, *SPLITS):
         split = SPLITS[name]
-        if split.takes_whole_words == takes_whole_words and _cut(split) == words:
+        is_alike = split.takes_whole_words == takes_whole_words
+        if is_alike and split.splitter().pre_tokenize_str(_PROBE) == words:
             return name
     raise refusal
-
-
-def _cut(split: Split) -> object:
-    steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in split.patterns]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    return pre_tokenizers.Sequence([*steps, to_bytes]).pre_tokenize_str(_PROBE)

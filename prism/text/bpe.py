@@ -1,10 +1,11 @@
-"""Byte-level BPE, which GGUF calls "gpt2": split into words, then merge their bytes by rank."""
+"""BPE by a list of merges, over bytes (which GGUF calls "gpt2") or characters ("gemma4")."""
 
 from prism.errors import ModelError
 from prism.gguf import Metadata
+from prism.text.library import MISSING, Pipeline
 from prism.text.splits import find_split
-from prism.text.vocabulary import Kind, Vocabulary, stored_bytes
-from prism.text.words import encode_by_word
+from prism.text.vocabulary import SPACE, Frame, Kind, Vocabulary, spaced_bytes, stored_bytes
+from prism.text.words import encode_by_word, fastest_encoder
 
 # Entries spell a visible byte as itself, and the others, in order, from U+0100 on.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -15,32 +16,26 @@ _BYTES = {chr(byte): byte for byte in _VISIBLE} | {
 
 
 class BytePairs:
-    """Encodes through the `tokenizers` library, with a model rebuilt from the metadata."""
+    """Splits text into words, then merges the bytes of each."""
 
     adds_space = False
-    default_bos: int | None = None
-    default_eos: int | None = None
 
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary) -> None:
-        from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+        from tokenizers import models, normalizers
 
         split = find_split(metadata.text("tokenizer.ggml.pre", ""))
-        self.adds_bos = split.adds_bos
-
-        tokens, merges = _tables(vocabulary.entries, metadata.texts("tokenizer.ggml.merges"))
-        model = models.BPE(tokens, merges, ignore_merges=split.takes_whole_words)
-        self._tokenizer = Tokenizer(model)
-        if metadata.flag("tokenizer.ggml.normalizer.nfc", split.composes):
-            self._tokenizer.normalizer = normalizers.NFC()
-        self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-            [
-                *(pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in split.patterns),
-                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-            ]
+        self.frame = vocabulary.frame(Frame(adds_bos=split.adds_bos))
+        composes = metadata.flag("tokenizer.ggml.normalizer.nfc", split.composes)
+        model = models.BPE(
+            *_tables(metadata, vocabulary),
+            unk_token=None if split.drops_missing_bytes else MISSING,
+            ignore_merges=split.takes_whole_words,
         )
+        normalizer = normalizers.NFC() if composes else None
+        self._pipeline = Pipeline(vocabulary, normalizer, split.splitter(), model)
 
     def encode(self, text: str) -> list[int]:
-        return encode_by_word(lambda word: self._tokenizer.encode(word).ids, text)
+        return encode_by_word(self._pipeline.encode, text)
 
     def piece(self, entry: str, kind: int) -> bytes:
         if kind != Kind.USER_DEFINED and all(map(_BYTES.__contains__, entry)):
@@ -48,12 +43,33 @@ class BytePairs:
         return stored_bytes(entry)
 
 
-def _tables(entries: list[str], merges: list[str]) -> tuple[dict[str, int], list[tuple[str, str]]]:
+class CharacterPairs:
+    """Merges the characters of the whole text, and falls back on bytes, as SentencePiece does."""
+
+    adds_space = False
+
+    def __init__(self, metadata: Metadata, vocabulary: Vocabulary) -> None:
+        from tokenizers import models, normalizers
+
+        self.frame = vocabulary.frame(Frame(adds_bos=True))
+        model = models.BPE(*_tables(metadata, vocabulary), unk_token=MISSING, byte_fallback=True)
+        pipeline = Pipeline(vocabulary, normalizers.Replace(" ", SPACE), None, model)
+        self._encode = fastest_encoder(pipeline.encode, vocabulary.entries)
+
+    def encode(self, text: str) -> list[int]:
+        return self._encode(text)
+
+    def piece(self, entry: str, kind: int) -> bytes:
+        return spaced_bytes(entry, kind)
+
+
+def _tables(
+    metadata: Metadata, vocabulary: Vocabulary
+) -> tuple[dict[str, int], list[tuple[str, str]]]:
     """The tokens and merges that encoding can reach, in the library's form."""
-    # Bytes are spelled with printable characters, so no merge can lead to any other entry.
-    tokens = {entry: token for token, entry in enumerate(entries) if entry.isprintable()}
+    entries, tokens = vocabulary.entries, vocabulary.valid_entries()
     pairs = []
-    for merge in merges:
+    for merge in metadata.texts("tokenizer.ggml.merges"):
         left, _, right = merge.partition(" ")
         if left + right in tokens:
             try:
@@ -61,4 +77,5 @@ def _tables(entries: list[str], merges: list[str]) -> tuple[dict[str, int], list
                 pairs.append((entries[tokens[left]], entries[tokens[right]]))
             except KeyError as error:
                 raise ModelError(f"the merge {merge!r} needs the missing token {error}") from None
+    tokens[MISSING] = vocabulary.missing
     return tokens, pairs

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 # Breaks a spelling apart. Digits pass unchanged through JSON, `repr`, trimming and changes of
 # case, and nobody can write these particular ones, so removing them restores the text exactly.
@@ -13,9 +13,10 @@ _OPEN_BRACKET = re.compile(r"[<\[][^\s<>\[\]]*+\s*+\Z")
 
 
 class SpecialTokens:
-    """A set of spellings to look for in text."""
+    """A set of spellings to look for in text. The `greedy` ones take the whitespace after them."""
 
-    def __init__(self, tokens: Mapping[str, int]) -> None:
+    def __init__(self, tokens: Mapping[str, int], greedy: Collection[str] = ()) -> None:
+        self._greedy = greedy
         self._tokens = {spelling: token for spelling, token in tokens.items() if spelling}
         self._lengths = sorted(set(map(len, self._tokens)), reverse=True)
         # One pattern of thousands of spellings is slow to compile, but they start in few ways.
@@ -31,6 +32,8 @@ class SpecialTokens:
             if start >= end:
                 yield self._tokens[spelling]
                 end = start + len(spelling)
+                while spelling in self._greedy and text[end : end + 1].isspace():
+                    end += 1
         if end < len(text):
             yield text[end:]
 

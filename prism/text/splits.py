@@ -5,8 +5,12 @@ The patterns are those of the models' original tokenizers, in Oniguruma's syntax
 
 import warnings
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from prism.errors import ModelError, PrismWarning
+
+if TYPE_CHECKING:
+    from tokenizers.pre_tokenizers import PreTokenizer
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,15 @@ class Split:
     takes_whole_words: bool = False  # A word that is itself a token skips the merges.
     composes: bool = False  # Text is first normalised to NFC.
     adds_bos: bool = False  # What holds if the file does not say.
+    drops_missing_bytes: bool = False  # A byte that has no token is left out of the text.
+
+    def splitter(self) -> "PreTokenizer":
+        """Cuts text into words, and spells their bytes as the vocabulary does."""
+        from tokenizers import Regex, pre_tokenizers
+
+        cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        return pre_tokenizers.Sequence([*cuts, to_bytes])
 
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -34,6 +47,8 @@ _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|\s+(?!\S)|\s
 _GPT4 = rf"{_WORD}|{_THREE_DIGITS}|{_SYMBOLS}[\r\n]*|{_SPACES}"
 _GPT4O = rf"{_CASED_WORD}{_CONTRACTION}?|{_THREE_DIGITS}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
 _TEKKEN = rf"{_CASED_WORD}|{_DIGIT}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
+_THOUSANDS = rf"{_THREE_DIGITS}(?=(?:{_DIGIT}{{3}})*(?!{_DIGIT}))|{_DIGIT}{{1,2}}"
+_TEKKEN_THOUSANDS = rf"{_CASED_WORD}|{_THOUSANDS}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
 _QWEN2 = rf"{_WORD}|{_DIGIT}|{_SYMBOLS}[\r\n]*|{_SPACES}"
 _QWEN35 = (
     rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+|{_DIGIT}"
@@ -78,18 +93,21 @@ _FAMILIES = {
     "default": Split((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
     "falcon": Split((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]+", "[0-9]{3}")),
     "gpt-2 phi-2 gigachat a.x-4.0 mellum exaone4 jais trillion granite-docling": Split((_GPT2,)),
+    "roberta-bpe": Split((_GPT2,), adds_bos=True),
     "mpt olmo": Split((_GPT2,), composes=True),
-    "smollm starcoder refact codeshell exaone minerva-7b mellum2": Split((_DIGIT, _GPT2)),
+    "smollm": Split((_DIGIT, _GPT2), drops_missing_bytes=True),
+    "starcoder refact codeshell exaone minerva-7b mellum2": Split((_DIGIT, _GPT2)),
     "command-r": Split((_DIGIT, _GPT2), composes=True),
     "llama3 llama-v3 llama-bpe falcon3 falcon-h1 midm-2.0 lfm2": _LLAMA3,
     "smaug-bpe glm4 glm5": replace(_LLAMA3, adds_bos=False),
     "dbrx chatglm-bpe": Split((_GPT4,)),
     "minicpm5": Split((_THREE_DIGITS, _GPT4), takes_whole_words=True),
-    "qwen2 deepseek-r1-qwen": Split((_QWEN2,), composes=True),
+    "qwen2 deepseek-r1-qwen f2llmv2": Split((_QWEN2,), composes=True),
     "qwen35": Split((_QWEN35,), composes=True),
     "stablelm2 megrez kormo hunyuan solar-open grok-2": Split((_QWEN2,)),
     "seed-coder": Split((_SEED_CODER,)),
     "tekken pixtral": Split((_TEKKEN,), takes_whole_words=True, adds_bos=True),
+    "tekken-num3": Split((_TEKKEN_THOUSANDS,), takes_whole_words=True, adds_bos=True),
     "gpt-4o llama4": Split((_GPT4O,), takes_whole_words=True),
     "kanana2 minimax-m2": Split((_GPT4O,)),
     "deepseek-llm": Split(_DEEPSEEK_LLM),

@@ -2,25 +2,25 @@
 
 import functools
 import operator
+import re
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from prism.errors import ModelError, RequestError
 from prism.gguf import Metadata
-from prism.text.bpe import BytePairs
-from prism.text.sentence_piece import SentencePiece
+from prism.text.bpe import BytePairs, CharacterPairs
+from prism.text.sentence_piece import SentencePiece, Unigram
 from prism.text.special import SpecialTokens, unescape
 from prism.text.stream import StreamDecoder
-from prism.text.vocabulary import CONTROL_KINDS, Kind, Vocabulary, stored_bytes
+from prism.text.vocabulary import CONTROL_KINDS, Frame, Kind, Vocabulary, stored_bytes
+from prism.text.word_piece import WordPiece
 
 
 class Algorithm(Protocol):
-    """How ordinary text maps to tokens, and what holds where a file does not say."""
+    """How ordinary text maps to tokens."""
 
     adds_space: bool
-    adds_bos: bool
-    default_bos: int | None
-    default_eos: int | None
+    frame: Frame
 
     def encode(self, text: str) -> list[int]:
         """The tokens of a text that lies between two special tokens."""
@@ -32,9 +32,8 @@ class Algorithm(Protocol):
 class _NoAlgorithm:
     """Stands in where a model works on token ids alone."""
 
-    adds_space = adds_bos = False
-    default_bos: int | None = None
-    default_eos: int | None = None
+    adds_space = False
+    frame = Frame()
 
     def encode(self, text: str) -> list[int]:
         return []
@@ -45,7 +44,10 @@ class _NoAlgorithm:
 
 _ALGORITHMS: dict[str, Callable[[Metadata, Vocabulary], Algorithm]] = {
     "gpt2": BytePairs,
+    "gemma4": CharacterPairs,
     "llama": SentencePiece,
+    "t5": Unigram,
+    "bert": WordPiece,
 }
 _NO_VOCABULARY = ("none", "no_vocab", "test")
 
@@ -55,6 +57,8 @@ class Tokenizer:
 
     def __init__(self, metadata: Metadata) -> None:
         name = metadata.text("tokenizer.ggml.model", "none")
+        if name == "gpt2" and metadata.text("tokenizer.ggml.pre", "") == "gemma4":
+            name = "gemma4"  # As Gemma's vocabulary is written for other architectures.
         if name in _ALGORITHMS:
             vocabulary = Vocabulary(metadata)
             if not vocabulary.entries:
@@ -63,25 +67,22 @@ class Tokenizer:
         elif name in _NO_VOCABULARY:
             vocabulary, algorithm = Vocabulary(Metadata({})), _NoAlgorithm()
         else:
-            raise ModelError(
-                f"the tokenizer {name!r} is not supported: "
-                "prism has SentencePiece ('llama') and byte-level BPE ('gpt2')"
-            )
+            known = ", ".join(map(repr, _ALGORITHMS))
+            raise ModelError(f"the tokenizer {name!r} is not supported: prism has {known}")
         self._algorithm = algorithm
         self._entries, self._kinds = vocabulary.entries, vocabulary.kinds
+        self._marks = vocabulary.marks
 
-        self.bos = vocabulary.token("bos", algorithm.default_bos)
-        self.eos = vocabulary.token("eos", algorithm.default_eos)
-        ends = (self.eos, vocabulary.token("eot"), vocabulary.token("eom"))
-        self.end_tokens = vocabulary.end_tokens.union(end for end in ends if end is not None)
-        self.adds_bos = metadata.flag("tokenizer.ggml.add_bos_token", algorithm.adds_bos)
-        self._adds_eos = metadata.flag("tokenizer.ggml.add_eos_token", False)
+        self.bos, self.eos, self.adds_bos, self.adds_eos = algorithm.frame
+        ends = (self.eos, vocabulary.token("eot"), vocabulary.token("eom"), *vocabulary.end_tokens)
+        self.end_tokens = frozenset(end for end in ends if end is not None)
 
         control = vocabulary.spellings(*CONTROL_KINDS)
         user_defined = vocabulary.spellings(Kind.USER_DEFINED)
+        greedy = _greedy_spellings(metadata, {*control, *user_defined})
         self._control = SpecialTokens(control)
-        self._user_defined = SpecialTokens(user_defined)
-        self._special = SpecialTokens(user_defined | control)
+        self._user_defined = SpecialTokens(user_defined, greedy)
+        self._special = SpecialTokens(user_defined | control, greedy)
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -100,7 +101,7 @@ class Tokenizer:
             tokens.append(self.bos)
         for part in self._special.split(text) if parse_special else [text]:
             tokens += [part] if isinstance(part, int) else self._encode_plain(unescape(part))
-        if add_special and self._adds_eos and self.eos is not None:
+        if add_special and self.adds_eos and self.eos is not None:
             tokens.append(self.eos)
         return tokens
 
@@ -134,7 +135,8 @@ class Tokenizer:
         # A model may pad its output with rows that the vocabulary lacks.
         kind = self._kinds[token] if 0 <= token < len(self._kinds) else Kind.UNUSED
         if kind in CONTROL_KINDS:
-            return stored_bytes(self._entries[token]) if special else b""
+            entry = self._entries[token]
+            return stored_bytes(entry) if special or entry in self._marks else b""
         return b"" if kind == Kind.UNUSED else self._algorithm.piece(self._entries[token], kind)
 
     def _checked(self, token: int) -> int:
@@ -145,6 +147,14 @@ class Tokenizer:
         if self._entries and not 0 <= token < len(self):
             raise RequestError(f"token id {token} is outside the vocabulary of {len(self)} tokens")
         return token
+
+
+def _greedy_spellings(metadata: Metadata, spellings: set[str]) -> set[str]:
+    """Phi-3's added tokens take the whitespace after them, which GGUF has no key to say."""
+    model = f"{metadata.get('general.architecture')} {metadata.get('general.name')}"
+    # Phi-4 has the same architecture, and another vocabulary.
+    is_phi3 = metadata.get("tokenizer.ggml.model") == "llama" and re.search(r"(?i)phi.?3", model)
+    return spellings - {"<unk>", "<s>", "<|endoftext|>"} if is_phi3 else set()
 
 
 def _check_text(text: object) -> None:

@@ -22,6 +22,7 @@ def splitter(split):
         ("qwen2", "I|'LL| |1|2|3|4|5|6|7|\r\n|camelCase|\u0301.\n|/"),
         ("qwen35", "I|'LL| |1|2|3|4|5|6|7|\r\n|camelCase\u0301|.\n|/"),
         ("tekken", "I|'LL| |1|2|3|4|5|6|7|\r\n|camel|Case\u0301|.\n/"),
+        ("tekken-num3", "I|'LL| |1|234|567|\r\n|camel|Case\u0301|.\n/"),
         ("gpt-4o", "I'LL| |123|456|7|\r\n|camel|Case\u0301|.\n/"),
         ("deepseek-v3", "I|'LL| |123|456|7|\r\n|camelCase\u0301|.\n|/"),
         ("deepseek-llm", "I|'|LL| |1234567|\r|\n|camelCase|\u0301|.|\n|/"),
