@@ -1,6 +1,7 @@
 """Reads a Hugging Face checkpoint: its JSON settings and its safetensors weights."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +16,9 @@ from prism.conversion.layout import WEIGHTS, WEIGHTS_INDEX
 from prism.errors import ModelError
 from prism.gguf import Metadata
 
+# A tensor's name starts with those of whichever classes wrapped the model when it was saved.
+_WRAPPERS = re.compile(r"^((model|language_model|transformer|bert)\.)+")
+
 
 def unsupported(what: str) -> ModelError:
     return ModelError(f"prism cannot convert {what}. Use a GGUF version of the model instead.")
@@ -22,18 +26,43 @@ def unsupported(what: str) -> ModelError:
 
 def read_json(path: Path) -> dict[str, Any]:
     """The object in a file, or an empty one if there is no such file."""
-    if not path.exists():
-        return {}
-    with reading(path, ValueError):
-        content = json.loads(path.read_bytes())
+    content = _parse_json(path, absent={})
     if not isinstance(content, dict):
         raise ModelError(f"{path} is damaged: it does not hold a JSON object.")
     return content
 
 
+def read_json_list(path: Path) -> list[dict[str, Any]]:
+    """The same for a list of objects."""
+    content = _parse_json(path, absent=[])
+    if not isinstance(content, list) or not all(isinstance(item, dict) for item in content):
+        raise ModelError(f"{path} is damaged: it does not hold a list of JSON objects.")
+    return content
+
+
+def _parse_json(path: Path, absent: object) -> object:
+    with reading(path, ValueError):
+        return json.loads(path.read_bytes()) if path.exists() else absent
+
+
 def as_settings(values: Mapping[str, Any]) -> Metadata:
     """Settings with checked types. In a checkpoint, null means the same as absent."""
     return Metadata({key: value for key, value in values.items() if value is not None})
+
+
+def section(settings: Metadata, key: str) -> Metadata:
+    """The settings nested under `key`, if any."""
+    values = settings.get(key, {})
+    if not isinstance(values, dict):
+        raise ModelError(f"The model's setting {key!r} must be an object, not {values!r:.40}.")
+    return as_settings(values)
+
+
+def size(settings: Metadata, key: str, default: int | None = None, most: int = 1 << 31) -> int:
+    value = settings.integer(key) if default is None else settings.integer(key, default)
+    if not 0 < value <= most:
+        raise ModelError(f"The model's setting {key!r} cannot be {value}.")
+    return value
 
 
 def require(settings: Mapping[str, Any], **expected: object) -> None:
@@ -82,6 +111,7 @@ def shard_names(folder: Path) -> list[str]:
 
 
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """The tensors by their plain names."""
     tensors = {}
     for path in (folder / name for name in shard_names(folder)):
         if not path.exists():
@@ -89,5 +119,11 @@ def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
         with reading(path, SafetensorError), safe_open(path, "numpy") as file:
             for name in file.offset_keys():
                 view = file.get_slice(name)
-                tensors[name] = StoredTensor(path, name, tuple(view.get_shape()), view.get_dtype())
+                shape = tuple(view.get_shape())
+                tensors[_plain_name(name)] = StoredTensor(path, name, shape, view.get_dtype())
     return tensors
+
+
+def _plain_name(name: str) -> str:
+    """Without wrappers, and in today's words for the parts of a norm."""
+    return _WRAPPERS.sub("", name).replace(".gamma", ".weight").replace(".beta", ".bias")

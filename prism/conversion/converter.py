@@ -4,6 +4,7 @@ import math
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +23,8 @@ from prism.conversion.checkpoint import (
     unsupported,
 )
 from prism.conversion.families import plan_conversion
-from prism.conversion.recipe import Recipe, Transform
+from prism.conversion.pooling import write_pooling
+from prism.conversion.recipe import Recipe, Rule, Transform
 from prism.conversion.vocabulary import write_vocabulary
 from prism.errors import ModelError
 from prism.progress import Progress
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
     from prism.gguf.hub import HubRepo
 
 _SLICE_WEIGHTS = 1 << 20
+_SMALL_TABLES = ("position_embd.weight", "token_types.weight")
 
 
 def download_checkpoint(repo: "HubRepo", parent: Path, progress: Progress) -> Path:
@@ -53,6 +56,7 @@ def write_gguf(folder: Path, path: Path, type: str, stage: str, progress: Progre
         shape, size = tensor.shape, tensor.size
         writer.add_tensor_info(tensor.name, shape, np.dtype(np.float32), size, tensor.type)
     _write_general(writer, folder, type)
+    write_pooling(writer, folder)
     write_vocabulary(writer, folder, recipe.vocabulary_size)
 
     done, total = 0, sum(tensor.size for tensor in tensors)
@@ -77,13 +81,15 @@ class _Tensor:
     type: TensorType
     source: StoredTensor | NDArray[Any]
     transform: Transform | None = None
+    transposed: bool = False
 
     @property
     def size(self) -> int:
         return math.prod(gguf.quant_shape_to_byte_shape(self.shape, self.type))
 
     def encoded_slices(self) -> Iterator[NDArray[Any]]:
-        rows = self.transform(self.source[:]) if self.transform else self.source
+        rows = self.source[:].T if self.transposed else self.source
+        rows = self.transform(rows[:]) if self.transform else rows
         step = max(1, _SLICE_WEIGHTS // math.prod(self.shape[1:]))
         for start in range(0, self.shape[0], step):
             yield self._encode(rows[start : start + step].astype(np.float32, order="C"))
@@ -103,33 +109,36 @@ class _Tensor:
 def _plan_tensors(
     recipe: Recipe, stored: dict[str, StoredTensor], type: TensorType
 ) -> Iterator[_Tensor]:
-    for name in sorted(stored.keys() - {rule.source for rule in recipe.rules}):
-        if not name.endswith(recipe.ignored):
-            raise unsupported(f"a checkpoint with the tensor {name!r}")
+    rules = [rule for module in recipe.rules for rule in module.tensors()]
+    for name in sorted(stored.keys() - {rule.source for rule in rules}):
+        if not any(fnmatchcase(name, pattern) for pattern in recipe.ignored):
+            raise unsupported(f"a checkpoint with the tensor {stored[name].name!r}")
     for name, values in recipe.computed.items():
         yield _Tensor(name, values.shape, TensorType.F32, values)
-    for rule in recipe.rules:
+    for rule in rules:
         tensor = stored.get(rule.source)
         if tensor is None:
             if rule.optional:
                 continue
             raise ModelError(f"The checkpoint lacks the tensor {rule.source!r}.")
         if tensor.dtype not in ("F32", "F16", "BF16"):
-            raise unsupported(f"the tensor {rule.source!r}, whose type is {tensor.dtype}")
-        if tensor.shape != rule.shape:
+            raise unsupported(f"the tensor {tensor.name!r}, whose type is {tensor.dtype}")
+        expected = rule.shape[::-1] if rule.transposed else rule.shape
+        if tensor.shape != expected:
             raise ModelError(
-                f"The tensor {rule.source!r} has the shape {tensor.shape}, "
-                f"but {layout.CONFIG} implies {rule.shape}."
+                f"The tensor {tensor.name!r} has the shape {tensor.shape}, "
+                f"but {layout.CONFIG} implies {expected}."
             )
-        yield _Tensor(rule.target, rule.shape, _type_for(rule.shape, type), tensor, rule.transform)
+        own_type = _type_for(rule, type)
+        yield _Tensor(rule.target, rule.shape, own_type, tensor, rule.transform, rule.transposed)
 
 
-def _type_for(shape: tuple[int, ...], wanted: TensorType) -> TensorType:
-    """As llama.cpp expects: vectors are F32, and rows that are not whole blocks are F16."""
-    if len(shape) == 1:
+def _type_for(rule: Rule, wanted: TensorType) -> TensorType:
+    """As llama.cpp expects: vectors and small tables are F32, and rows of part blocks F16."""
+    if len(rule.shape) == 1 or rule.target in _SMALL_TABLES:
         return TensorType.F32
     block, _ = gguf.GGML_QUANT_SIZES[wanted]
-    return TensorType.F16 if shape[-1] % block else wanted
+    return TensorType.F16 if rule.shape[-1] % block else wanted
 
 
 def _write_general(writer: gguf.GGUFWriter, folder: Path, type: str) -> None:

@@ -140,7 +140,7 @@ def _open_repository(typed: str | os.PathLike[str], name: str) -> "HubRepo":
 def _checkpoint_files(folder: Path) -> list[Path]:
     if not _exists(os.fspath(folder / CONFIG)):
         raise ModelError(f"{folder} is not a checkpoint, which is a directory that has a {CONFIG}.")
-    paths = sorted([*folder.glob("*"), *folder.glob("*/*.jinja")])
+    paths = sorted([*folder.glob("*"), *folder.glob("*/*.jinja"), *folder.glob("*/*.json")])
     names = {path: path.relative_to(folder).as_posix() for path in paths if path.is_file()}
     return [path for path, name in names.items() if is_checkpoint_file(name)]
 

@@ -1,12 +1,14 @@
-"""Tiny Hugging Face checkpoints with random weights."""
+"""Tiny Hugging Face checkpoints with random weights, and a check of what they convert to."""
 
 import json
 
+import gguf
 import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
+NEIGHBOURS = [0, 4, 1, 5, 2, 6, 3, 7]
 CONFIG = {
     "vocab_size": 264,
     "hidden_size": 64,
@@ -57,6 +59,17 @@ def byte_level_tokenizer():
     return tokenizer
 
 
+def word_piece_tokenizer(**normalizer):
+    special = ["[UNK]", "[CLS]", "[SEP]"]
+    entries = [*special, "cat", "Cat", "c", "s", "##s", "##e", "##é", ",", "#"]
+    tokenizer = Tokenizer(models.WordPiece({entry: token for token, entry in enumerate(entries)}))
+    tokenizer.normalizer = normalizers.BertNormalizer(**normalizer)
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.post_processor = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 1))
+    tokenizer.add_special_tokens(special)
+    return tokenizer
+
+
 def write_json(path, content):
     path.write_text(json.dumps(content))
 
@@ -77,3 +90,15 @@ def write_checkpoint(folder, family="Llama", tensors=None, shards=1, **config):
     if shards > 1:
         write_json(folder / "model.safetensors.index.json", {"weight_map": places})
     return folder
+
+
+def assert_same_weights(path, tensors, architecture, tolerance=0.0):
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], 2)
+    found = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    for name, values in tensors.items():
+        if architecture == "llama" and ("q_proj" in name or "k_proj" in name):
+            values = values[[row // 8 * 8 + NEIGHBOURS[row % 8] for row in range(len(values))]]
+        tensor = found.pop(names.get_name(name, try_suffixes=(".weight", ".bias")))
+        decoded = gguf.dequantize(tensor.data, tensor.tensor_type)
+        np.testing.assert_allclose(decoded, values.astype(np.float32), rtol=0, atol=tolerance)
+    assert not found

@@ -2,16 +2,20 @@
 
 import math
 
-import gguf
 import numpy as np
 import pytest
 
 from prism.conversion import convert, converter
 from prism.errors import ModelError, RequestError
 from prism.gguf import read_gguf
-from tests.conversion.checkpoints import EXTRAS, random_tensors, write_checkpoint, write_json
+from tests.conversion.checkpoints import (
+    EXTRAS,
+    assert_same_weights,
+    random_tensors,
+    write_checkpoint,
+    write_json,
+)
 
-NEIGHBOURS = [0, 4, 1, 5, 2, 6, 3, 7]
 UP = "model.layers.1.mlp.up_proj.weight"
 
 
@@ -22,18 +26,6 @@ def converted(tmp_path):
         return convert(folder, tmp_path / "out.gguf", type)
 
     return converted
-
-
-def assert_same_weights(path, tensors, architecture, tolerance=0.0):
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], 2)
-    found = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
-    for name, values in tensors.items():
-        if architecture == "llama" and ("q_proj" in name or "k_proj" in name):
-            values = values[[row // 8 * 8 + NEIGHBOURS[row % 8] for row in range(len(values))]]
-        tensor = found.pop(names.get_name(name, try_suffixes=(".weight", ".bias")))
-        decoded = gguf.dequantize(tensor.data, tensor.tensor_type)
-        np.testing.assert_allclose(decoded, values.astype(np.float32), rtol=0, atol=tolerance)
-    assert not found
 
 
 @pytest.mark.parametrize(
@@ -168,7 +160,7 @@ def test_what_would_be_dropped_is_refused(converted, options, cause):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"num_hidden_layers": 3}, "lacks the tensor 'model.layers.2"),
+        ({"num_hidden_layers": 3}, "lacks the tensor 'layers.2"),
         ({"num_attention_heads": 0}, "'num_attention_heads' cannot be 0"),
         ({"num_hidden_layers": 10**9}, "'num_hidden_layers' cannot be"),
         ({"rope_theta": 0}, "must be positive"),

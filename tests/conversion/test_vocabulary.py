@@ -14,7 +14,7 @@ from prism.conversion import convert
 from prism.errors import ModelError
 from prism.gguf import read_gguf
 from prism.text import Tokenizer
-from tests.conversion.checkpoints import byte_level_tokenizer, write_json
+from tests.conversion.checkpoints import byte_level_tokenizer, word_piece_tokenizer, write_json
 
 TEXT = "hi hi, abc bca  the cat sat 12 é"
 LLAMA3 = (
@@ -100,6 +100,22 @@ def test_tokens_without_embeddings_are_refused(converted):
         converted(original)
 
 
+def test_a_control_token_without_an_embedding_is_left_out(converted):
+    original = byte_level_tokenizer()
+    original.add_special_tokens(["<a>", "<b>", "<image>"])
+    assert converted(original)["tokenizer.ggml.tokens"][-1] == "<b>"
+
+
+@pytest.mark.parametrize(
+    ("lowercase", "strip_accents"), [(True, None), (False, None), (True, False)]
+)
+def test_word_pieces(converted, checkpoint, lowercase, strip_accents):
+    original = word_piece_tokenizer(lowercase=lowercase, strip_accents=strip_accents)
+    write_json(checkpoint / "tokenizer_config.json", {})
+    text = "Cats, cats cé[SEP]cex ## s"
+    assert Tokenizer(converted(original)).encode(text, True, True) == original.encode(text).ids
+
+
 def test_a_tokenizer_of_the_wrong_shape_is_refused(converted, checkpoint):
     write_json(checkpoint / "tokenizer.json", {"model": {"type": "BPE", "vocab": 3}})
     with pytest.raises(ModelError, match=r"tokenizer files .* damaged"):
@@ -142,11 +158,15 @@ def test_another_kind_of_sentencepiece_is_refused(converted, checkpoint, change)
 
 
 @pytest.mark.parametrize("merges", [[("a", "b"), ("b", "c")], [("b", "c"), ("a", "b")]])
-def test_sentencepiece_scores_are_recovered_from_merges(converted, merges):
+@pytest.mark.parametrize("like_gemma", [False, True])
+def test_sentencepiece_scores_are_recovered_from_merges(converted, merges, like_gemma):
     entries = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abc", "ab", "bc"]
     vocabulary = {entry: token for token, entry in enumerate(entries)}
     original = Original(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
     original.pre_tokenizer = pre.Metaspace(prepend_scheme="first", split=False)
+    if like_gemma:
+        original.normalizer = normalizers.Replace(" ", "▁")
+        original.pre_tokenizer = pre.Split(" ", "merged_with_previous")
     tokens = Tokenizer(converted(original)).encode(TEXT, add_special=False)
     assert tokens == original.encode(TEXT).ids
 
