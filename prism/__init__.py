@@ -12,6 +12,7 @@ from prism.errors import ModelError, PrismError, PrismWarning, RequestError
 if TYPE_CHECKING:
     from prism.conversion import CachedModel, cached_models, convert, remove_model
     from prism.engine.options import Options
+    from prism.engine.pooling import Pooling
     from prism.engine.results import Completion, Piece, Usage
     from prism.inspection import Inspection, inspect, load_tokenizer
     from prism.model import Model, load
@@ -26,6 +27,7 @@ __all__ = [
     "ModelError",
     "Options",
     "Piece",
+    "Pooling",
     "PrismError",
     "PrismWarning",
     "RequestError",

@@ -4,25 +4,26 @@ import os
 import weakref
 from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, Self, TypeAlias, Unpack, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from prism.architectures import MAX_CONTEXT, build_decoder
+from prism.architectures import MAX_CONTEXT, Decoder, build_decoder
 from prism.backends.cpu.machine import default_threads
 from prism.backends.cpu.profiler import Limits, Profile, measure_limits
 from prism.backends.cpu.program import CpuProgram
 from prism.conversion import resolve
 from prism.engine.batch import Batch
-from prism.engine.jobs import Generation, Scoring
+from prism.engine.jobs import Embedding, Generation, Scoring
 from prism.engine.loop import Engine
-from prism.engine.options import Options, number, settle
+from prism.engine.options import Options, flag, number, settle
+from prism.engine.pooling import Pooling, choose_pooling
 from prism.engine.results import Completion, Piece, join
 from prism.errors import ModelError, PrismError, RequestError
 from prism.formats.fields import Floats
-from prism.gguf import read_gguf, release_pages
+from prism.gguf import GgufFile, read_gguf, release_pages
 from prism.progress import Progress, silent
 from prism.text import ChatTemplate, Tokenizer
 
@@ -31,6 +32,7 @@ Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Stream: TypeAlias = Generator[Piece, None, None]
 
 MAX_THREADS = 1024
+MAX_LORA_SCALE = 1e6
 
 
 def load(
@@ -40,6 +42,8 @@ def load(
     context: int | None = None,
     chat_template: str | None = None,
     repack: bool | None = None,
+    lora: str | os.PathLike[str] | None = None,
+    lora_scale: float = 1.0,
     progress: Progress = silent,
 ) -> "Model":
     """Open a GGUF file, a checkpoint folder, "owner/repo" or "owner/repo:QUANT".
@@ -47,14 +51,22 @@ def load(
     `threads` defaults to the cores that this process may use, and `context` to the length that the
     model was trained on; memory follows the length in use. `chat_template` is Jinja source that
     replaces the file's. `repack=False` runs from the mapped file, slowly, which is the default only
-    for a model larger than memory. `progress(stage, done, total)` hears of each slow stage.
+    for a model larger than memory. `lora` is an adapter's GGUF file, and `lora_scale` its strength.
+    `progress(stage, done, total)` hears of each slow stage.
     """
     if threads is not None:
         threads = number("threads", threads, int, 1, MAX_THREADS)
     if context is not None:
         context = number("context", context, int, 2, MAX_CONTEXT)
-    path = resolve(model, progress)
-    return Model(path, threads or default_threads(), context, chat_template, repack, progress)
+    lora_scale = number("lora_scale", lora_scale, float, -MAX_LORA_SCALE, MAX_LORA_SCALE)
+    if lora is None and lora_scale != 1:
+        raise RequestError("there is a LoRA scale, but no adapter to apply it to")
+    with (
+        nullcontext() if lora is None else read_gguf(lora) as adapter,
+        read_gguf(resolve(model, progress)) as file,
+    ):
+        decoder = build_decoder(file, context, adapter, lora_scale)
+    return Model(file, decoder, threads or default_threads(), chat_template, repack, progress)
 
 
 class Model:
@@ -62,16 +74,15 @@ class Model:
 
     def __init__(
         self,
-        path: os.PathLike[str],
+        file: GgufFile,
+        decoder: Decoder,
         threads: int,
-        context: int | None,
         chat_template: str | None,
         repack: bool | None,
         progress: Progress,
     ) -> None:
-        with read_gguf(path) as file, ThreadPoolExecutor(1) as background:
-            self.path, self.metadata = file.path, file.metadata
-            decoder = build_decoder(file, context)
+        self.path, self.metadata, self._decoder = file.path, file.metadata, decoder
+        with ThreadPoolExecutor(1) as background:
             tokenizer = background.submit(Tokenizer, file.metadata)
             program = CpuProgram(
                 decoder.graph, decoder.context, threads, release_pages, progress, repack
@@ -103,7 +114,7 @@ class Model:
     ) -> list[Completion]: ...
     def generate(self, prompt: Any, **options: Unpack[Options]) -> Completion | list[Completion]:
         """Continue a text or some token ids. A list of prompts runs as a batch and gives a list."""
-        is_batch = _is_list(prompt) and any(isinstance(x, str) or _is_list(x) for x in prompt)
+        is_batch = _is_batch(prompt)
         prompts = prompt if is_batch else [prompt]
         completions = self._complete([self._job(self._tokens(x), options) for x in prompts])
         return completions if is_batch else completions[0]
@@ -124,6 +135,7 @@ class Model:
         self, messages: Messages, *, stream: bool = False, **options: Unpack[Options]
     ) -> Completion | Stream:
         """Answer a conversation, or continue its last message if that is the assistant's."""
+        self._require_logits()
         tokens = self._template.encode(messages)
         job = self._job(tokens, options, stream, continuation=messages[-1]["role"] == "assistant")
         return self._stream(job) if stream else self._complete([job])[0]
@@ -135,10 +147,57 @@ class Model:
     def logits(self, prompt: Prompt) -> Floats:
         """Float32 [tokens, vocabulary]: row i scores the token that would follow token i."""
         tokens = self._tokens(prompt)
+        self._require_logits()
         self._check_length(tokens, most=self.context)
         with self._engine.running([Scoring(tokens, self.vocabulary_size)]) as (results,):
             (logits,) = results
         return logits
+
+    @overload
+    def embed(
+        self,
+        texts: Prompt | Sequence[Prompt],
+        *,
+        pooling: Literal["mean", "cls", "last"] | None = None,
+        normalize: bool = True,
+        truncate: bool = False,
+    ) -> Floats: ...
+    @overload
+    def embed(
+        self,
+        texts: Prompt | Sequence[Prompt],
+        *,
+        pooling: Pooling | None,
+        normalize: bool = True,
+        truncate: bool = False,
+    ) -> Floats | list[Floats]: ...
+    def embed(
+        self,
+        texts: Any,
+        *,
+        pooling: Pooling | None = None,
+        normalize: bool = True,
+        truncate: bool = False,
+    ) -> Floats | list[Floats]:
+        """Float32 [texts, width] of unit length, or [width] for one text or list of token ids.
+
+        `pooling` replaces the file's. With "none", each text gives an array [tokens, width].
+        A text that is longer than the context is refused, unless `truncate` lets its end go.
+        """
+        if (width := self._decoder.embedding_width) is None:
+            raise ModelError("this model generates text: with no pooling type, it cannot embed")
+        kind = choose_pooling(pooling, self._decoder.pooling_type)
+        normalize, truncate = flag("normalize", normalize), flag("truncate", truncate)
+        is_batch = _is_batch(texts) or (_is_list(texts) and len(texts) == 0)
+        jobs = [
+            Embedding(self._fit(self._tokens(text), place, truncate), kind, normalize)
+            for place, text in enumerate(texts if is_batch else [texts], start=1)
+        ]
+        with self._engine.running(jobs) as results:
+            embeddings = [embedding for (embedding,) in results]
+        if not is_batch:
+            return embeddings[0]
+        return embeddings if kind == "none" else np.array(embeddings, np.float32).reshape(-1, width)
 
     def profile(self) -> AbstractContextManager[Profile]:
         """Times each op of the steps that run inside the `with` block. Read it after leaving."""
@@ -178,6 +237,24 @@ class Model:
             for token in prompt
         ]
 
+    def _fit(self, tokens: list[int], place: int, truncate: bool) -> list[int]:
+        if not tokens:
+            raise RequestError(f"text {place} is empty")
+        if len(tokens) <= self.context:
+            return tokens
+        if not truncate:
+            raise RequestError(
+                f"text {place} has {len(tokens)} tokens, but the context holds {self.context}; "
+                "split it, or ask to truncate"
+            )
+        if tokens[-1] in self.tokenizer.end_tokens:
+            return [*tokens[: self.context - 1], tokens[-1]]
+        return tokens[: self.context]
+
+    def _require_logits(self) -> None:
+        if self._decoder.is_encoder:
+            raise ModelError("this model is an encoder: it can embed text, but not generate")
+
     def _check_length(self, tokens: list[int], most: int) -> None:
         if not tokens:
             raise RequestError("the prompt is empty")
@@ -190,6 +267,7 @@ class Model:
     def _job(
         self, tokens: list[int], options: Options, streamed: bool = False, continuation: bool = True
     ) -> Generation:
+        self._require_logits()
         settings = settle(options, self.metadata, self.vocabulary_size)
         self._check_length(tokens, most=self.context - 1)
         return Generation(tokens, settings, self.tokenizer, self.context, continuation, streamed)
@@ -201,6 +279,10 @@ class Model:
     def _stream(self, job: Generation) -> Stream:
         with self._engine.running([job]) as (pieces,):
             yield from pieces
+
+
+def _is_batch(value: Any) -> bool:
+    return _is_list(value) and any(isinstance(x, str) or _is_list(x) for x in value)
 
 
 def _is_list(value: Any) -> bool:

@@ -9,6 +9,7 @@ import pytest
 
 import prism
 from prism.engine.sampling import Sampler
+from tests.encoder import tiny_bert
 from tests.text.vocabulary import configured
 from tests.tiny import tiny_model, write_model
 
@@ -159,9 +160,9 @@ def test_a_nan_is_an_error_that_spoils_no_later_request(tmp_path, length):
         assert warm.tokens == model.generate(TOKENS[:length], cache=False, **SEEDED).tokens
 
 
-def test_the_examples_in_the_manual_run(path, monkeypatch):
-    load, scope = prism.load, {}
-    monkeypatch.setattr(prism, "load", lambda name, **options: load(path, **options))
+def test_the_examples_in_the_manual_run(path, tmp_path, monkeypatch):
+    load, scope, encoder = prism.load, {}, write_model(tmp_path / "bert.gguf", *tiny_bert())
+    monkeypatch.setattr(prism, "load", lambda name: load(encoder if "MiniLM" in name else path))
     manual = (Path(__file__).parents[1] / "docs" / "python.md").read_text(encoding="utf-8")
     for example in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
         exec(example, scope)

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import prism
-from prism.cli import bench, chat, convert, inspect, models, run, tokenize
+from prism.cli import bench, chat, convert, embed, inspect, models, run, tokenize
 from prism.cli.groups import with_groups
 from prism.cli.output import note, write
 
@@ -27,6 +27,7 @@ app = typer.Typer(
 for command in (
     run.run,
     chat.chat,
+    embed.embed,
     inspect.inspect,
     tokenize.tokenize,
     convert.convert,

@@ -9,6 +9,8 @@ from typer import Argument, BadParameter, Option
 import prism
 from prism.cli.progress import StageDisplay
 
+_SCALED = "'--lora-scaled'"
+
 
 @dataclass
 class Source:
@@ -37,11 +39,24 @@ class Loader(Source):
     no_repack: Annotated[
         bool, Option("-nr", "--no-repack", help="Run from the mapped file: less memory, slower.")
     ] = False
+    lora: Annotated[str | None, Option(metavar="FILE", help="A LoRA adapter in GGUF form.")] = None
+    lora_scale: Annotated[float, Option(metavar="SCALE", help="The adapter's strength.")] = 1.0
+    lora_scaled: Annotated[
+        str | None, Option(metavar="FILE:SCALE", help="Both of those in one.")
+    ] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.gpu_layers != "0":
             raise BadParameter("prism has no GPU backend, so it must be 0", param_hint="'-ngl'")
+        if self.lora_scaled is not None:
+            if self.lora is not None or self.lora_scale != 1:
+                raise BadParameter("it replaces --lora and --lora-scale", param_hint=_SCALED)
+            self.lora, _, scale = self.lora_scaled.rpartition(":")
+            try:
+                self.lora_scale = float(scale)
+            except ValueError:
+                raise BadParameter("it takes FILE:SCALE", param_hint=_SCALED) from None
 
     def load(
         self, threads: int | None, context: int, chat_template: str | None = None
@@ -56,6 +71,8 @@ class Loader(Source):
                 context=context or None,
                 chat_template=chat_template,
                 repack=False if self.no_repack else None,
+                lora=self.lora,
+                lora_scale=self.lora_scale,
                 progress=progress,
             )
 

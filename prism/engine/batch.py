@@ -9,10 +9,10 @@ import numpy as np
 
 from prism.architectures import Decoder
 from prism.backends.interface import Interrupted, Needs, P, Program
-from prism.engine.jobs import Job
+from prism.engine.jobs import Embedding, Job
 from prism.engine.memory import Memory
 from prism.engine.prefixes import Prefixes
-from prism.engine.scheduler import MAX_RUNNING, Share, plan_step
+from prism.engine.scheduler import Share, may_join, plan_step
 from prism.formats.fields import Floats
 
 
@@ -25,6 +25,8 @@ class Batch(Generic[P]):
         self._decoder, self._program = decoder, program
         self._needs = Needs.of(decoder.graph)
         self._prefixes = Prefixes(program, self._needs)
+        outputs = decoder.output_rows.shape[0] if decoder.output_rows else 0
+        self._limits = decoder.tokens.shape[0], outputs, decoder.is_encoder
 
     @property
     def idle(self) -> bool:
@@ -33,8 +35,7 @@ class Batch(Generic[P]):
     def step(self) -> None:
         self._retire()
         self._admit()
-        limits = self._decoder.tokens.shape[0], self._decoder.output_rows.shape[0]
-        if shares := plan_step([job for job in self._running if job.live], *limits):
+        if shares := plan_step([job for job in self._running if job.live], *self._limits):
             # An interrupted step counts for nothing, so a job that is still live runs it again.
             with _failing(*(share.job for share in shares)), suppress(Interrupted):
                 self._deliver(shares, self._compute(shares))
@@ -59,7 +60,7 @@ class Batch(Generic[P]):
                 self._prefixes.keep(job.tokens[: job.computed], memory)
 
     def _admit(self) -> None:
-        while self.waiting and len(self._running) < MAX_RUNNING:
+        while self.waiting and may_join(self.waiting[0], len(self._running)):
             job = self.waiting.popleft()
             if job.live:
                 with _failing(job):
@@ -67,18 +68,20 @@ class Batch(Generic[P]):
                     job.cached, self._running[job] = self._prefixes.find(known)
                     job.computed = job.cached
 
-    def _compute(self, shares: list[Share]) -> Floats:
+    def _compute(self, shares: list[Share]) -> list[Floats]:
         spans, ids, output_rows = [], list[int](), list[int]()
         for job, tokens, outputs in shares:
             spans.append(self._running[job].span(tokens))
             ids += job.tokens[job.computed : job.computed + tokens]
             output_rows += range(len(ids) - outputs, len(ids))
         decoder = self._decoder
-        inputs = {decoder.tokens: ids, decoder.output_rows: output_rows}
+        inputs = {decoder.tokens: ids}
+        if decoder.output_rows:
+            inputs[decoder.output_rows] = output_rows
         if decoder.positions:
             inputs[decoder.positions] = [x.start + i for x in spans for i in range(x.count)]
         try:
-            return self._program.run(spans, {x: np.array(inputs[x], np.int32) for x in inputs})[0]
+            return self._program.run(spans, {x: np.array(inputs[x], np.int32) for x in inputs})
         except Exception:
             if self._needs.recurrent:  # It was changed in place, so no position is left to go from.
                 for job, _, _ in shares:
@@ -86,14 +89,15 @@ class Batch(Generic[P]):
                     self._running[job] = Memory(self._program, self._needs)
             raise
 
-    def _deliver(self, shares: list[Share], logits: Floats) -> None:
+    def _deliver(self, shares: list[Share], results: list[Floats]) -> None:
+        logits, states = results[0], results[-1]
         for job, tokens, outputs in shares:
             self._running[job].advance(tokens)
             job.computed += tokens
-            if outputs:
+            if len(rows := states[:tokens] if isinstance(job, Embedding) else logits[:outputs]):
                 with _failing(job):
-                    job.accept(logits[:outputs])
-            logits = logits[outputs:]
+                    job.accept(rows)
+            logits, states = logits[outputs:], states[tokens:]
 
 
 @contextmanager

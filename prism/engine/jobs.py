@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from prism.engine.options import Settings
+from prism.engine.pooling import pool
 from prism.engine.results import FinishReason, Piece, Usage
 from prism.engine.sampling import Sampler, require_finite
 from prism.formats.fields import Floats
@@ -35,8 +36,8 @@ class Job(ABC, Generic[Result]):
         return not (self.finished or self.cancelled)
 
     @abstractmethod
-    def accept(self, logits: Floats) -> None:
-        """Takes the logits of the positions just before `computed`."""
+    def accept(self, rows: Floats, /) -> None:
+        """Takes the model's outputs for the positions just before `computed`."""
 
     def restart(self) -> None:
         """Read the sequence again from its start, but take no output twice."""
@@ -61,6 +62,28 @@ class Scoring(Job[Floats]):
         if self.computed == len(self.tokens):
             self.outbox.put(self._logits)
             self.finish()
+
+
+class Embedding(Job[Floats]):
+    """Takes the final state of every token, and no logits."""
+
+    def __init__(self, tokens: list[int], pooling: str, normalize: bool) -> None:
+        super().__init__(tokens, first_output=len(tokens), use_cache=False)
+        self._pooling, self._normalize = pooling, normalize
+        self._parts: list[Floats] = []
+
+    def accept(self, states: Floats) -> None:
+        if self.computed < len(self.tokens):
+            self._parts.append(states.copy())
+            return
+        # Pooling it all at once keeps the result independent of how steps cut the text.
+        states, self._parts = np.concatenate([*self._parts, states]), []
+        self.outbox.put(pool(states, self._pooling, self._normalize))
+        self.finish()
+
+    def restart(self) -> None:
+        super().restart()
+        self._parts = []
 
 
 class Generation(Job[Piece]):

@@ -104,6 +104,12 @@ def number(name: str, value: Any, kind: type, least: float, most: float) -> Any:
     return kind(value)
 
 
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise RequestError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
 def _check(name: str, value: Any, vocabulary: int) -> Any:
     if name in _NUMBERS:
         return number(name, value, *_NUMBERS[name])
@@ -121,6 +127,4 @@ def _check(name: str, value: Any, vocabulary: int) -> Any:
             )
             for token, bias in value.items()
         }
-    if not isinstance(value, bool | np.bool_):
-        raise RequestError(f"{name} must be True or False, not {value!r}")
-    return bool(value)
+    return flag(name, value)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from scripts.benchmarks import accuracy, speed, startup
+from scripts.benchmarks import accuracy, embedding, speed, startup
 
 app = typer.Typer(help=__doc__, add_completion=False, no_args_is_help=True)
 
@@ -32,4 +32,5 @@ def compare_speed(
 
 app.command("startup")(startup.compare)
 app.command("accuracy")(accuracy.compare)
+app.command("embedding")(embedding.compare)
 app(prog_name="scripts/benchmark")

@@ -51,7 +51,7 @@ def test_an_end_token_is_known_by_its_key(key):
 
 def test_in_a_vocabulary_with_channels_end_does_not_stop():
     vocabulary = with_tokens(tiny_vocabulary(), CONTROL, "<|end|>", "<|return|>", "<|call|>")
-    assert said([*b"a", ADDED, *b"b", ADDED + 1], vocabulary=vocabulary) == ("ab", "stop")
+    assert said([*b"a", ADDED, *b"b", ADDED + 1], vocabulary=vocabulary) == ("a<|end|>b", "stop")
 
 
 def test_ignore_eos_takes_the_next_best_token():

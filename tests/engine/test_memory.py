@@ -12,6 +12,7 @@ from prism.architectures import Decoder
 from prism.backends.interface import PAGE, Interrupted, Span, Store
 from prism.backends.reference import ReferencePage, ReferenceProgram
 from prism.engine.batch import Batch
+from prism.engine.jobs import Embedding
 from prism.graph import Graph, ops
 from prism.graph.tensor import Rows
 from tests.engine.echo import STEP_TOKENS, VOCABULARY, fail_once, finish, greedy, outcome
@@ -37,7 +38,7 @@ def hybrid(window, recurrent):
     if recurrent:
         x = ops.convolve(x, weight(8, WIDTH))
     logits = ops.matmul(ops.select(rows, x), weight(VOCABULARY, WIDTH))
-    return Decoder(Graph([logits]), tokens, rows, positions, VOCABULARY, CONTEXT)
+    return Decoder(Graph([logits, x]), tokens, rows, positions, VOCABULARY, CONTEXT, WIDTH)
 
 
 class Watched(ReferenceProgram):
@@ -137,6 +138,20 @@ def test_a_failed_step_leaves_no_recurrent_state_to_reuse(recurrent, cached):
     (result,) = finish(batch, greedy(PROMPT))
     assert result.usage.cached_tokens == cached
     assert follows(PROMPT, result.tokens, WINDOW, recurrent)
+
+
+def test_an_embedding_shares_steps_with_generation_and_survives_a_restart():
+    batch, program = start(WINDOW, recurrent=True)
+    alone, shared = (Embedding(PROMPT, "none", normalize=False) for _ in range(2))
+    generation = greedy(PROMPT[:9], max_tokens=12)
+    batch.waiting.append(alone)
+    finish(batch)
+    batch.waiting.extend([generation, shared])
+    batch.step()
+    fail_once(program, Interrupted())
+    finish(batch)
+    np.testing.assert_allclose(shared.outbox.get(), alone.outbox.get(), atol=1e-3)
+    assert follows(PROMPT[:9], outcome(generation).tokens, WINDOW, recurrent=True)
 
 
 def test_few_recurrent_states_are_kept_however_short_their_sequences():

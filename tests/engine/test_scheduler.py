@@ -31,3 +31,9 @@ def scoring(length, computed=0):
 def test_decodes_come_first_and_no_limit_is_passed(jobs, expected):
     shares = plan_step(jobs, max_tokens=512, max_outputs=4)
     assert [(jobs.index(job), tokens, outputs) for job, tokens, outputs in shares] == expected
+
+
+def test_a_sequence_that_must_stay_whole_waits_for_room_and_lets_others_pass():
+    jobs = [SimpleNamespace(tokens=[0] * n, computed=0, first_output=n) for n in (300, 300, 1, 211)]
+    shares = plan_step(jobs, max_tokens=512, max_outputs=0, whole=True)
+    assert [(tokens, outputs) for _, tokens, outputs in shares] == [(300, 0), (1, 0), (211, 0)]
