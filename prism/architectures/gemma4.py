@@ -55,26 +55,33 @@ def _attend(layer: Layer, x: Tensor, stores: Stores) -> Tensor:
         width = layer.head_width()
         rope = read_rope(parameters, width, layer.context, interleaved=False)
 
-    # The last layers have only queries. Where values have no weight, they come from the keys'.
-    shares = layer.index >= layer.count("block_count") - parameters.whole(_SHARED)
-    rows = {"attn_q": layer.heads * width}
-    for name, needed in (("attn_k", not shares), ("attn_v", False)):
-        if needed or layer.has(f"{name}.weight") or layer.has("attn_qkv.weight"):
-            rows[name] = layer.kv_heads * width
-    query, *others = (
-        ops.split_heads(y, y.width // width) for y in layer.linears(x, "attn_qkv", rows)
-    )
-
-    if not shares:
-        key = ops.rope(layer.rms_norm(others[0], "attn_k_norm"), rope)
-        stores[window] = layer.index, key, layer.rms_norm(others[-1])
-    elif window in stores and layer.heads % stores[window][1].shape[1] == 0:
-        parameters.skip(f"{layer.prefix}attn_k_norm.")
+    has_keys = layer.index < layer.count("block_count") - parameters.whole(_SHARED)
+    query, *keys_and_values = _project(layer, x, width, has_keys)
+    if has_keys:
+        # Where values have no weight of their own, they are the keys before their gain and rope.
+        key, value = keys_and_values[0], keys_and_values[-1]
+        key = ops.rope(layer.rms_norm(key, "attn_k_norm"), rope)
+        stores[window] = layer.index, key, layer.rms_norm(value)
     else:
+        parameters.skip(f"{layer.prefix}attn_k_norm.")
+    if window not in stores or layer.heads % stores[window][1].shape[1]:
         raise ModelError(f"{parameters.key(_SHARED)} leaves layer {layer.index} no keys to use")
+
     store, key, value = stores[window]
     query = ops.rope(layer.rms_norm(query, "attn_q_norm"), rope)
     return layer.attend(query, key, value, rope=None, scale=1, window=window, store=store)
+
+
+def _project(layer: Layer, x: Tensor, width: int, needs_keys: bool) -> list[Tensor]:
+    """Queries, then any keys and values that the file has weights for. Idle ones never run."""
+    stacked = layer.has("attn_qkv.weight")
+    heads = {"attn_q": layer.heads}
+    if stacked or needs_keys or layer.has("attn_k.weight"):
+        heads["attn_k"] = layer.kv_heads
+    if stacked or layer.has("attn_v.weight"):
+        heads["attn_v"] = layer.kv_heads
+    flat = layer.linears(x, "attn_qkv", {name: count * width for name, count in heads.items()})
+    return list(map(ops.split_heads, flat, heads.values()))
 
 
 def _experts(layer: Layer, x: Tensor) -> Tensor:

@@ -64,6 +64,13 @@ def read_adapter(file: GgufFile, parameters: Parameters, scale: float = 1.0) -> 
     alpha = metadata.real("adapter.lora.alpha", 0)
     if not math.isfinite(alpha * scale):
         raise ModelError(f"an adapter's alpha and scale must be finite, not {alpha} and {scale}")
+    if not file.tensors:
+        raise ModelError(f"the adapter {file.path} holds no tensors")
+    if "token_embd.weight.lora_a" in file.tensors and "output.weight" not in parameters:
+        raise ModelError(
+            "the adapter changes 'token_embd.weight', which in this model is also its head, "
+            "and does not say whether the head changes too"
+        )
     for name in file.tensors:
         if not name.endswith((".lora_a", ".lora_b")):
             raise ModelError(f"the adapter holds {name!r}, which prism does not apply")

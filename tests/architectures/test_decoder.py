@@ -7,6 +7,7 @@ import pytest
 from prism.architectures import build_decoder
 from prism.errors import ModelError
 from prism.gguf import GgufFile, Metadata, read_gguf
+from tests.architectures.dense import CASES, dense_model
 from tests.architectures.variants import LONGROPE, YARN, variant
 from tests.tiny import tiny_model, write_model
 
@@ -23,17 +24,17 @@ def build(tmp_path):
         ({"block_count": 1}, "does not apply the tensor 'blk.1"),
         ({"block_count": None}, "block_count"),
         ({"embedding_length": 128}, "token_embd.weight' has shape"),
-        ({"attention.head_count": [4, 0]}, "differs by layer"),
-        ({"attention.head_count_kv": [2, 1]}, "differs by layer"),
-        ({"feed_forward_length": [96, 32]}, "differs by layer"),
+        ({"attention.head_count": [4, 0]}, "head_count is 0"),
+        ({"attention.head_count_kv": [2, 1]}, "blk.1.attn_k.weight' has shape"),
+        ({"feed_forward_length": [96]}, "none for layer 1"),
         ({"attention.head_count_kv": 3}, "cannot share"),
         ({"attention.key_length": 1 << 30}, "limit"),
         ({"attention.causal": False}, "not causal"),
-        ({"expert_count": 8}, "experts"),
+        ({"expert_count": 8}, "lacks the tensor 'blk.0.ffn_gate_inp"),
         ({"rope.dimension_count": 7}, "cannot turn"),
         ({"rope.dimension_count": 18}, "cannot turn"),
         ({"rope.scaling.type": "spiral"}, "spiral"),
-        ({**YARN, "rope.scaling.yarn_log_multiplier": 0.1}, "yarn_log_multiplier"),
+        ({**YARN, "rope.scaling.yarn_attn_factor": 0.1}, "yarn_attn_factor"),
         (LONGROPE, "rope_factors"),
     ],
 )
@@ -76,6 +77,22 @@ def test_other_kinds_of_file_are_told_apart(build, changes, has_tensors, message
         build(metadata | changes, tensors if has_tensors else {})
 
 
+@pytest.mark.parametrize(
+    ("case", "settings", "message"),
+    [
+        ("gemma2", {"rope.freq_base_swa": 500.0}, "freq_base_swa"),
+        ("gemma3", {"attention.sliding_window_pattern": [True]}, "none for layer 1"),
+        ("gemma4, shared keys", {"attention.shared_kv_layers": 5}, "layer 1 no keys"),
+        ("gemma4, shared keys", {"attention.shared_kv_layers": 0}, "lacks .*blk.5.attn_k"),
+        ("mistral3", {"rope.dimension_count": 8}, "dimension_count"),
+        ("gpt2", {"context_length": 1025}, "1024 positions, too few for a context of 1025"),
+    ],
+)
+def test_a_setting_that_a_family_cannot_apply_is_named(build, case, settings, message):
+    with pytest.raises(ModelError, match=message):
+        build(*dense_model(case, **settings))
+
+
 def test_an_array_that_is_the_same_for_every_layer_is_a_number(build):
     assert build(*variant("llama", {"attention.head_count_kv": [2, 2]})).context == 1024
 
@@ -92,12 +109,16 @@ def test_a_tied_head_is_the_embedding_itself_in_its_own_type(build):
 
 
 @pytest.mark.filterwarnings("error")
-def test_any_absurd_setting_gives_a_refusal_or_a_graph(tmp_path):
+@pytest.mark.parametrize(
+    "case", ["qwen3", "gemma2", "gemma4, shared keys", "mistral3", "granitemoe", "gpt2"]
+)
+def test_any_absurd_setting_gives_a_refusal_or_a_graph(tmp_path, case):
     rope = ["freq_base", "dimension_count", "scale_linear", "scaling.attn_factor"]
     rope += ["scaling.yarn_beta_fast", "scaling.yarn_beta_slow"]
-    metadata, tensors = variant("qwen3", YARN)
+    metadata, tensors = dense_model(case) if case in CASES else variant(case, YARN)
+    family = metadata["general.architecture"]
     file = read_gguf(write_model(tmp_path / "m.gguf", metadata, tensors))
-    keys = [key for key in metadata if "qwen3" in key] + [f"qwen3.rope.{name}" for name in rope]
+    keys = [key for key in metadata if family in key] + [f"{family}.rope.{name}" for name in rope]
     numbers = [0, 1, -1, 2**64 - 1, 1 + 2**-52, 5e-324, 1e308, math.inf, math.nan]
     for key in keys:
         for value in [*numbers, True, "4", ["4"], np.ones(0, int), np.ones(2)]:

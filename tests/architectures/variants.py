@@ -38,9 +38,14 @@ VARIANTS = {
     "unscaled": {"settings": {"rope.scaling.type": "none", "rope.scaling.factor": 4.0}},
     "yarn": {"settings": YARN},
     "yarn, partial": {"settings": {**YARN, "rope.dimension_count": 12}},
+    "yarn, whole ramp": {"settings": {**YARN, "rope.scaling.yarn_truncate": False}},
     "rope_freqs": {"factors": ["rope_freqs"]},
     "longrope": {"settings": LONGROPE, "factors": FACTORS},
 }
+
+
+def decoded(tensors):
+    return {name: x[0].decode(x[1]) if type(x) is tuple else x for name, x in tensors.items()}
 
 
 def rotated(metadata, tensors, listed=(*LINEAR, "attn_qkv", "output"), embedding=True, **keys):
@@ -68,7 +73,7 @@ def variant(
 ):
     """Metadata and float tensors. A setting of None is left out."""
     metadata, tensors = tiny_model(architecture, **shape)
-    tensors = {name: x[0].decode(x[1]) if type(x) is tuple else x for name, x in tensors.items()}
+    tensors = decoded(tensors)
     settings, rng = dict(settings or {}), np.random.default_rng(1)
     for name in factors:
         tensors[f"{name}.weight"] = rng.uniform(1, 8, 8).astype(np.float32)
@@ -83,7 +88,7 @@ def variant(
                 tensors[f"{name}.bias"] = rng.normal(0, 0.3, len(tensors[f"{name}.weight"]))
             if "scale" in extras:
                 tensors[f"{name}.scale"] = rng.uniform(0.5, 1.5, 1)
-        for kind in ("weight", "bias") if fused else ():
+        for kind in ("weight", *extras) if fused else ():
             parts = [tensors.pop(f"{block}attn_{name}.{kind}") for name in "qkv"]
             tensors[f"{block}attn_qkv.{kind}"] = np.concatenate(parts)
     metadata |= {f"{architecture}.{key}": value for key, value in settings.items()}
