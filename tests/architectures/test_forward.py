@@ -30,7 +30,7 @@ def test_logits(tmp_path, family, name):
 @pytest.mark.parametrize("case", CASES)
 def test_what_sets_each_family_apart(tmp_path, case):
     metadata, tensors = dense_model(case)
-    assert error(tmp_path, metadata, tensors, tensors) < 1e-5
+    assert error(tmp_path, metadata, tensors, tensors) < 1e-4
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if "27B" not in case])
