@@ -8,17 +8,35 @@ from prism.errors import ModelError
 from prism.graph import Tensor, ops
 from prism.graph.ops import Activation
 
+_SOFTMAX, _SIGMOID = 1, 2
+"""Values of `expert_gating_func`."""
+
 
 def router_logits(layer: Layer, x: Tensor) -> Tensor:
     return layer.linear(x, "ffn_gate_inp", layer.count("expert_count"))
 
 
-def softmax_experts(layer: Layer, x: Tensor) -> Tensor:
-    """The common kind: SwiGLU experts, weighed by a softmax over those that were chosen."""
+def softmax_experts(
+    layer: Layer,
+    x: Tensor,
+    function: Activation = Activation.SILU,
+    up_function: Activation | None = None,
+) -> Tensor:
+    """The common kind: experts are weighed by a softmax over those that were chosen."""
+    _require_gating(layer, _SOFTMAX)
     scores = ops.normalise(router_logits(layer, x), ops.Norm.SOFTMAX)
     choices = choose(layer, scores)
-    scale = layer.parameters.real("expert_weights_scale", 1)
-    return ops.mix(run_experts(layer, x, choices), ops.weigh(scores, choices, scale=scale))
+    weights = ops.weigh(scores, choices, scale=layer.parameters.real("expert_weights_scale", 1))
+    return ops.mix(run_experts(layer, x, choices, function, up_function), weights)
+
+
+def sigmoid_experts(layer: Layer, x: Tensor, eps: float) -> Tensor:
+    """A bias that evens out the experts' load sways the choice, but not the weights."""
+    _require_gating(layer, _SIGMOID)
+    scores = ops.activate(router_logits(layer, x), Activation.SIGMOID)
+    choices = choose(layer, ops.add(scores, layer.vector("exp_probs_b.bias", scores.width)))
+    weights = ops.weigh(scores, choices, eps, layer.parameters.real("expert_weights_scale", 1))
+    return ops.mix(run_experts(layer, x, choices), weights)
 
 
 def choose(layer: Layer, scores: Tensor) -> Tensor:
@@ -46,6 +64,12 @@ def run_experts(
         gate, up = (_linear(layer, x, choices, name, rows) for name in ("gate", "up"))
     up = ops.activate(up, up_function) if up_function else up
     return _linear(layer, ops.multiply(ops.activate(gate, function), up), choices, "down", x.width)
+
+
+def _require_gating(layer: Layer, expected: int) -> None:
+    name = "expert_gating_func"
+    if (found := layer.count(name, expected)) != expected:
+        raise ModelError(f"{layer.parameters.key(name)} is {found}, but must be {expected}")
 
 
 def _linear(

@@ -26,8 +26,9 @@ _KEYS = {
     *("version", "tied_output", "block_size", "sign_widths", "sign_values"),
     *("weight_names", "inverse_weight_names", "gdn_v_grouped"),
 }
-_ARCHITECTURES = ("llama", "qwen3")
-_WEIGHTS = r"(output|blk\.\d+\.(attn_(q|k|v|qkv|output)|ffn_(gate|up|down)))\.weight"
+_ARCHITECTURES = ("llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe")
+_KINDS = "attn_(q|k|v|qkv|gate|output)|ssm_out|ffn_(gate|up|down)(_exps|_shexp)?|ffn_gate_up_exps"
+_WEIGHTS = rf"(output|blk\.\d+\.({_KINDS}))\.weight"
 _EMBEDDING = "token_embd.weight"
 
 
@@ -39,12 +40,16 @@ class Rotation:
     run: int = 1
     signs: dict[int, Tensor] | None = None
     """By width. None stands for all ones."""
+    value_heads: tuple[int, int] | None = None
+    """Their number and that of their keys, if `ssm_out` takes the heads of each key together."""
     _rotated: dict[Tensor, Tensor] = field(default_factory=dict)
 
     def input_for(self, weight: str, x: Tensor) -> Tensor:
         """x in the basis of a weight. Weights with the same input share one transform."""
         if weight not in self.weights:
             return x
+        if self.value_heads and weight.endswith(".ssm_out.weight"):
+            x = _group_by_key(x, *self.value_heads)
         if x not in self._rotated:
             self._rotated[x] = ops.hadamard(x, self.run, self._signs_for(weight, x.width))
         return self._rotated[x]
@@ -83,8 +88,8 @@ def read_rotation(parameters: Parameters) -> Rotation:
     run = metadata.integer(_PREFIX + "block_size")
     if run <= 0 or run.bit_count() != 1:
         raise _refusal("block_size", f"is {run}, but must be a power of two")
-    # This reorders the input of `ssm_out`, which none of these architectures has.
-    metadata.flag(_PREFIX + "gdn_v_grouped", False)
+    heads = parameters.whole("ssm.time_step_rank"), parameters.whole("ssm.group_count")
+    value_heads = heads if metadata.flag(_PREFIX + "gdn_v_grouped", False) else None
 
     weights = _read_names(parameters, "weight_names", _WEIGHTS)
     if not weights:
@@ -92,7 +97,13 @@ def read_rotation(parameters: Parameters) -> Rotation:
     tables = _read_names(parameters, "inverse_weight_names", re.escape(_EMBEDDING))
     _check_head(parameters, version, rotated_embedding=bool(tables))
     explicit = metadata.text(_PREFIX + "sign_mode") == "explicit"
-    return Rotation(weights | tables, run, _read_signs(metadata, run) if explicit else None)
+    signs = _read_signs(metadata, run) if explicit else None
+    return Rotation(weights | tables, run, signs, value_heads)
+
+
+def _group_by_key(x: Tensor, heads: int, key_heads: int) -> Tensor:
+    order = sorted(range(heads), key=lambda head: head % key_heads)
+    return ops.merge_heads(ops.reorder_heads(ops.split_heads(x, heads), order))
 
 
 def _read_names(parameters: Parameters, key: str, allowed: str) -> frozenset[str]:
