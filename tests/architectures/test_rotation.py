@@ -24,7 +24,7 @@ def unrotated(metadata, tensors):
     signs = {width: [next(values) for _ in range(width)] for width in keys["sign_widths"]}
     plain = dict(tensors)
     for name in keys["weight_names"] + keys.get("inverse_weight_names", []):
-        width = tensors[name].shape[1]
+        width = tensors[name].shape[-1]
         plain[name] = tensors[name] @ np.kron(np.eye(width // len(run)), block)
         plain[name] *= signs[width] if keys["sign_mode"] == "explicit" else 1
     return plain
