@@ -55,6 +55,7 @@ _QWEN35 = (
     rf"| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
 )
 _SEED_CODER = rf"{_WORD}|{_DIGIT}|{_SYMBOLS}|{_SPACES}"
+_FALCON = (r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]+", "[0-9]{3}")
 _BLOOM = " ?[^(\\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
 
 _DEEPSEEK_SCRIPTS = "[\u0800-\u9fa5\uac00-\ud7ff]+"
@@ -91,7 +92,7 @@ _DEEPSEEK_V3 = (
 _LLAMA3 = Split((_GPT4,), takes_whole_words=True, adds_bos=True)
 _FAMILIES = {
     "default": Split((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
-    "falcon": Split((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]+", "[0-9]{3}")),
+    "falcon": Split(_FALCON, drops_missing_bytes=True),
     "gpt-2 phi-2 gigachat a.x-4.0 mellum exaone4 jais trillion granite-docling": Split((_GPT2,)),
     "roberta-bpe": Split((_GPT2,), adds_bos=True),
     "mpt olmo": Split((_GPT2,), composes=True),
