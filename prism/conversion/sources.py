@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from prism.conversion import store
-from prism.conversion.layout import CONFIG, WEIGHTS, WEIGHTS_INDEX, is_checkpoint_file
+from prism.conversion.layout import CONFIG, MODULES, WEIGHTS, WEIGHTS_INDEX, is_checkpoint_file
 from prism.errors import ModelError, RequestError
 from prism.gguf.variants import default_variant, gguf_variants
 from prism.progress import Progress, silent
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from prism.gguf.hub import HubRepo
 
 TYPES = ("Q8_0", "F16", "BF16", "F32")
-DEFAULT_TYPE = "Q8_0"
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
@@ -34,7 +33,7 @@ def resolve(model: str | os.PathLike[str], progress: Progress = silent) -> Path:
     if ":" in source and not _exists(source):
         source, _, label = source.rpartition(":")
     if _exists(source) and Path(source).is_dir():
-        return _resolve_folder(Path(source).resolve(), _checked(label or DEFAULT_TYPE), progress)
+        return _resolve_folder(Path(source).resolve(), label and _checked(label), progress)
     if _exists(os.fspath(model)):
         return Path(model)
     if path := store.find(source, label):
@@ -45,16 +44,17 @@ def resolve(model: str | os.PathLike[str], progress: Progress = silent) -> Path:
 def convert(
     source: str | os.PathLike[str],
     out: str | os.PathLike[str],
-    type: str = DEFAULT_TYPE,
+    type: str | None = None,
     progress: Progress = silent,
 ) -> Path:
     """Write a checkpoint folder or `owner/repo` as the GGUF file `out`, whole or not at all."""
-    type, out, name = _checked(type), Path(out), os.fspath(source)
+    type, out, name = type and _checked(type), Path(out), os.fspath(source)
     checkpoint = Path(name) if _exists(name) else _open_repository(source, name)
     if isinstance(checkpoint, Path):
         inputs = _checkpoint_files(checkpoint)
         if _exists(os.fspath(out)) and any(map(out.samefile, inputs)):
             raise RequestError(f"{out} is part of the checkpoint. Write to another file.")
+    type = type or _default_type(checkpoint)
     try:
         if out.is_dir():
             raise RequestError(f"{out} is a folder. Name the file to write, such as model.gguf.")
@@ -68,7 +68,8 @@ def _resolve_folder(folder: Path, type: str, progress: Progress) -> Path:
     stats = [(path.name, path.stat()) for path in _checkpoint_files(folder)]
     state = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
     fingerprint = hashlib.sha256(ascii(state).encode()).hexdigest()
-    return _cached_conversion(folder, str(folder), type, progress, fingerprint=fingerprint)
+    default = _default_type(folder)
+    return _cached_conversion(folder, str(folder), type or default, progress, default, fingerprint)
 
 
 def _resolve_repository(repo: "HubRepo", label: str, progress: Progress) -> Path:
@@ -78,7 +79,7 @@ def _resolve_repository(repo: "HubRepo", label: str, progress: Progress) -> Path
     if not labels:
         raise ModelError(f"{repo.name} holds neither a GGUF model nor a safetensors checkpoint.")
 
-    default = default_variant(variants) or (DEFAULT_TYPE if has_checkpoint else None)
+    default = default_variant(variants) or (_default_type(repo) if has_checkpoint else None)
     chosen = labels.get(label.lower()) if label else default
     if chosen is None:
         raise ModelError(
@@ -86,7 +87,7 @@ def _resolve_repository(repo: "HubRepo", label: str, progress: Progress) -> Path
             f"Use {repo.name}:NAME with one of {', '.join(map(repr, labels.values()))}."
         )
     if chosen not in variants:
-        return _cached_conversion(repo, repo.name, chosen, progress, default=default)
+        return _cached_conversion(repo, repo.name, chosen, progress, default)
     files = variants[chosen]
     manifest = store.Manifest(repo.name, chosen, "download", files, is_default=chosen == default)
     return store.find_or_make(manifest, lambda folder: repo.download(files, folder, progress))
@@ -97,7 +98,7 @@ def _cached_conversion(
     source: str,
     type: str,
     progress: Progress,
-    default: str | None = DEFAULT_TYPE,
+    default: str | None,
     fingerprint: str = "",
 ) -> Path:
     file = f"{Path(source).name}-{type}.gguf"
@@ -143,6 +144,15 @@ def _checkpoint_files(folder: Path) -> list[Path]:
     paths = sorted([*folder.glob("*"), *folder.glob("*/*.jinja"), *folder.glob("*/*.json")])
     names = {path: path.relative_to(folder).as_posix() for path in paths if path.is_file()}
     return [path for path, name in names.items() if is_checkpoint_file(name)]
+
+
+def _default_type(checkpoint: "Path | HubRepo") -> str:
+    """Q8_0 is the fastest, but it moves the embedding of a short text to a cosine of 0.998."""
+    if isinstance(checkpoint, Path):
+        embeds = (checkpoint / MODULES).exists()
+    else:
+        embeds = MODULES in checkpoint.files
+    return "F16" if embeds else "Q8_0"
 
 
 def _checked(type: str) -> str:

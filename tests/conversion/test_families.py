@@ -179,11 +179,14 @@ def test_pooling_is_read_in_both_notations_and_a_change_is_noticed(tmp_path):
         assert settings(resolve(folder), "pooling_type") == [gguf.PoolingType[name]]
 
 
-def test_pooling_settings_are_downloaded(tmp_path, hub):
+def test_pooling_settings_are_downloaded_and_make_f16_the_default(tmp_path, hub):
     folder = write_bert(tmp_path / "tiny", pooling={"pooling_mode": "cls"})
     files = filter(lambda path: path.is_file(), folder.rglob("*"))
     hub.files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
-    assert settings(resolve("owner/repo"), "pooling_type") == [gguf.PoolingType.CLS]
+    for path in (resolve("owner/repo"), resolve(folder), convert(folder, tmp_path / "out.gguf")):
+        assert settings(path, "pooling_type") == [gguf.PoolingType.CLS]
+        assert read_gguf(path).tensors["token_embd.weight"].format.name == "F16"
+    assert read_gguf(resolve(f"{folder}:Q8_0")).tensors["token_embd.weight"].format.name == "Q8_0"
 
 
 @pytest.mark.parametrize(
