@@ -83,9 +83,13 @@ def multiply() -> Kernel:
 def lookup() -> Kernel:
     def kernel(operands: int, token: int, scratch: int) -> None:
         op = read(Lookup, operands)
-        index, row = divmod(load_index(op.ids, token), PANEL)
-        width = op.table.width
-        call(op.table.widen, _panel(op.table, index, scratch + op.wide_bytes), width, scratch)
-        call(op.read_row, scratch, row, width, op.result + 4 * token * width)
+        table, wanted = op.table, load_index(op.ids, token)
+        if table.panels:
+            panel, row = table.panels + wanted // PANEL * table.panel_bytes, wanted % PANEL
+        else:
+            panel, row = scratch + op.wide_bytes, 0
+            call(table.pack, table.raw + wanted * table.row_bytes, table.row_bytes, 1, panel)
+        call(table.widen, panel, table.width, scratch)
+        call(op.read_row, scratch, row, table.width, op.result + 4 * token * table.width)
 
     return kernel

@@ -17,6 +17,7 @@ from prism.backends.cpu.kernels.staging import (
     prefetch,
     stack_bytes,
     store,
+    when,
 )
 from prism.backends.cpu.operands import PANEL
 from prism.formats import BlockFormat, FloatFormat, Format
@@ -30,16 +31,17 @@ def pack(format: Format) -> Kernel:
     target = panels.packed(format, simd.isa().unsigned_bytes)
 
     def kernel(rows: Value, row_bytes: Value, count: Value, panel: Value) -> None:
-        """With fewer rows than a panel, the last one repeats."""
+        """With fewer rows than a panel, the other lanes hold anything."""
         for block in loop(row_bytes // format.size):
             # Hardware does not follow 32 short strides, so fetch the next panel's rows in order.
-            ahead = rows + PANEL * (row_bytes + block * format.size)
-            for line in range(0, PANEL * format.size, 64):
-                prefetch(ahead + line, level=2)
+            with when(count > PANEL):
+                ahead = rows + PANEL * (row_bytes + block * format.size)
+                for line in range(0, PANEL * format.size, 64):
+                    prefetch(ahead + line, level=2)
             destination = panel + block * (PANEL * target.size)
             interleaved = destination if target is format else stack_bytes(PANEL * format.size)
-            for row in loop(PANEL):
-                source = rows + smaller(row, count - 1) * row_bytes + block * format.size
+            for row in loop(smaller(count, PANEL)):
+                source = rows + row * row_bytes + block * format.size
                 for cell in panels.cells(format):
                     value = load(ir.IntType(8 * len(cell)), source + cell.start)
                     store(interleaved + row * len(cell) + PANEL * cell.start, value)
