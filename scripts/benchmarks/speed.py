@@ -20,6 +20,12 @@ SUITES = {
         "Qwen3-1.7B:Q1_0",
         "Qwen3-1.7B:Q2_0",
     ],
+    "families": [
+        "Gemma-3-270M:Q4_K_M",
+        "Qwen3.5-0.8B:Q4_K_M",
+        "Granite-1B-A400M:Q4_K_M",
+        "Bonsai-27B:Q1_0,n8",
+    ],
     "types": [f"Qwen3-0.6B:{name},p128,n32" for name in FORMATS if name not in _NOT_IN_LLAMA_CPP],
 }
 
