@@ -13,7 +13,14 @@ from prism.cli.progress import StageDisplay
 def convert(
     source: Annotated[str, Argument(metavar="SOURCE", help="A checkpoint folder or owner/repo.")],
     out: Annotated[Path, Argument(metavar="OUT", help="The GGUF file to write.")],
-    type: Annotated[str, Option("--type", "--outtype", help="Q8_0, F16, BF16 or F32.")] = "Q8_0",
+    type: Annotated[
+        str | None,
+        Option(
+            "--type",
+            "--outtype",
+            help="Q8_0, F16, BF16 or F32. By default Q8_0, or F16 for an embedding model.",
+        ),
+    ] = None,
 ) -> None:
     """Convert a Hugging Face checkpoint to a GGUF file."""
     with StageDisplay() as progress:

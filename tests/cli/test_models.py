@@ -19,6 +19,12 @@ def test_convert(cli, checkpoint, tmp_path):
     assert "'Q3'" in cli("convert", checkpoint, out, "--type", "Q3").error
 
 
+def test_the_default_type_suits_the_checkpoint(cli, checkpoint, tmp_path):
+    assert cli("convert", checkpoint, tmp_path / "a.gguf").err.startswith("Converting to Q8_0")
+    (checkpoint / "modules.json").write_text("[]")
+    assert cli("convert", checkpoint, tmp_path / "b.gguf").err.startswith("Converting to F16")
+
+
 def test_a_conversion_is_announced_listed_and_removed(cli, checkpoint, tmp_path, monkeypatch):
     monkeypatch.setenv("PRISM_CACHE", str(tmp_path / "cache"))
     assert cli("inspect", checkpoint).err.startswith("Converting once to a cached Q8_0")
