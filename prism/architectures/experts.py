@@ -83,4 +83,5 @@ def _linear(
         scale = ops.constant(scales.repeat(weight.shape[1], axis=1))
     if f"{name}.bias" in parameters:
         bias = ops.constant(parameters.values(f"{name}.bias", experts, rows)[:, part])
-    return ops.expert_matmul(layer.rotation.input_for(weight.name, x), weight, choices, scale, bias)
+    y = ops.expert_matmul(layer.rotation.input_for(weight.name, x), weight, choices, scale, bias)
+    return layer.adapter.adapt_experts(y, weight, x, choices, rows, part)

@@ -23,7 +23,20 @@ class Adapter:
             return y
         rank = parameters.shape(f"{weight}.lora_b")[-1]
         low = ops.matmul(x, parameters.matrix(f"{weight}.lora_a", rank, x.width))
-        return self._add(y, low, parameters.matrix(f"{weight}.lora_b", rows, rank, part=part))
+        b = parameters.matrix(f"{weight}.lora_b", rows, rank, part=part)
+        return ops.add(y, ops.matmul(self._scaled(low), b))
+
+    def adapt_experts(
+        self, y: Tensor, weight: Tensor, x: Tensor, choices: Tensor, rows: int, part: slice
+    ) -> Tensor:
+        """`y` is x by `part` of each chosen expert's rows. Every expert has its own A and B."""
+        if not (parameters := self._holding(weight.name)):
+            return y
+        experts, rank = weight.shape[0], parameters.shape(f"{weight.name}.lora_b")[-1]
+        a = parameters.matrix(f"{weight.name}.lora_a", experts, rank, x.width)
+        b = parameters.matrix(f"{weight.name}.lora_b", experts, rows, rank, part=part)
+        low = ops.expert_matmul(x, a, choices)
+        return ops.add(y, ops.expert_matmul(self._scaled(low), b, choices))
 
     def adapt_rows(self, y: Tensor, table: Tensor, ids: Tensor) -> Tensor:
         """`y` is the rows of a table that `ids` name. A is stored with a row for each id too."""
@@ -31,15 +44,15 @@ class Adapter:
             return y
         rank = parameters.shape(f"{table.name}.lora_b")[-1]
         low = ops.lookup(ids, parameters.matrix(f"{table.name}.lora_a", table.shape[0], rank))
-        return self._add(y, low, parameters.matrix(f"{table.name}.lora_b", y.width, rank))
+        b = parameters.matrix(f"{table.name}.lora_b", y.width, rank)
+        return ops.add(y, ops.matmul(self._scaled(low), b))
 
     def _holding(self, weight: str) -> Parameters | None:
         parameters = self.parameters
         return parameters if parameters and f"{weight}.lora_a" in parameters else None
 
-    def _add(self, y: Tensor, low: Tensor, b: Tensor) -> Tensor:
-        scale = self.scale * (self.alpha / low.width if self.alpha else 1)
-        return ops.add(y, ops.matmul(ops.scale(low, scale), b))
+    def _scaled(self, low: Tensor) -> Tensor:
+        return ops.scale(low, self.scale * (self.alpha / low.width if self.alpha else 1))
 
 
 NO_ADAPTER = Adapter()

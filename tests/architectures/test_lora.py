@@ -20,11 +20,15 @@ def adapter_for(metadata, tensors, factor=1.0):
     rng, pairs, merged = np.random.default_rng(4), {}, dict(tensors)
     idle = ("position_embd.weight", "" if "output.weight" in tensors else "token_embd.weight")
     for name, weight in tensors.items():
-        if weight.ndim == 2 and name not in idle:
-            a, b = (rng.normal(0, 0.1, (size, RANK)) for size in weight.shape)
-            merged[name] = weight + factor * a @ b.T
+        if weight.ndim >= 2 and name.endswith(".weight") and name not in idle:
+            *experts, rows, width = weight.shape
+            a, b = (rng.normal(0, 0.1, (*experts, size, RANK)) for size in (rows, width))
+            change = factor * a @ b.swapaxes(-1, -2)
+            if experts and (scale := name.replace(".weight", ".scale")) in tensors:
+                change /= tensors[scale][:, None, None]  # It does not reach the adapter.
+            merged[name] = weight + change
             pairs[f"{name}.lora_a"], pairs[f"{name}.lora_b"] = (
-                (a, b) if "token_embd" in name else (b.T, a)
+                (a, b) if "token_embd" in name else (b.swapaxes(-1, -2), a)
             )
     kind = {"general.type": "adapter", "adapter.type": "lora"}
     return {"general.architecture": metadata["general.architecture"], **kind}, pairs, merged
@@ -41,8 +45,10 @@ def test_alpha_over_the_rank_and_the_scale_multiply_it(tmp_path, alpha, scale, f
     assert error(tmp_path, metadata, tensors, merged, lora=lora, lora_scale=scale) < 1e-6
 
 
-@pytest.mark.parametrize("case", ["phi3", "gpt2", "gemma4, shared keys", "llama, experts"])
-def test_stacked_weights_routers_and_other_tables(tmp_path, case):
+@pytest.mark.parametrize(
+    "case", ["phi3", "gpt2", "gemma4, shared keys", "llama, experts", "gemma4, experts"]
+)
+def test_stacked_weights_experts_and_other_tables(tmp_path, case):
     metadata, tensors = dense_model(case)
     keys, pairs, merged = adapter_for(metadata, tensors)
     lora = write_model(tmp_path / "a.gguf", keys, pairs)
