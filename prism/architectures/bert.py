@@ -14,8 +14,6 @@ def bert(model: Layer) -> Outputs:
     for layer in model.layers():
         attended = layer.attend(*layer.project_heads(x), rope=None, causal=False)
         x = layer.layer_norm(ops.add(x, attended), "attn_output_norm")
-        up = layer.linear(x, "ffn_up", layer.count("feed_forward_length"))
-        down = layer.linear(ops.activate(up, ops.Activation.GELU), "ffn_down", width)
-        x = layer.layer_norm(ops.add(x, down), "layer_output_norm")
+        x = layer.layer_norm(ops.add(x, layer.ungated(x)), "layer_output_norm")
     parameters.skip("cls.")  # A head that ranks texts has no part in their embeddings.
     return Outputs(x, None)

@@ -86,10 +86,11 @@ class Layer:
     def window(self, period: int = 0, default: int = 0) -> int:
         """This layer's window, or 0. A file flags each layer, or every `period`th has none."""
         parameters, pattern = self.parameters, "attention.sliding_window_pattern"
-        if isinstance(parameters.metadata.get(parameters.key(pattern)), np.ndarray):
+        stored = parameters.metadata.get(parameters.key(pattern))
+        if isinstance(stored, np.ndarray):
             windowed = bool(parameters.whole(pattern, self.index))
         else:
-            period = parameters.metadata.integer(parameters.key(pattern), period)
+            period = period if stored is None else parameters.whole(pattern)
             windowed = not period or (self.index + 1) % period != 0
         if windowed and (default or parameters.whole("attention.sliding_window", self.index)):
             return min(self.count("attention.sliding_window", default), self.context)
@@ -195,3 +196,8 @@ class Layer:
         gate, up = (self.linear(x, f"ffn_{name}{suffix}", rows) for name in ("gate", "up"))
         hidden = ops.multiply(ops.activate(gate, function), up)
         return self.linear(hidden, f"ffn_down{suffix}", x.width)
+
+    def ungated(self, x: Tensor) -> Tensor:
+        """The older feed-forward block: down(gelu(up(x)))."""
+        up = self.linear(x, "ffn_up", self.count("feed_forward_length"))
+        return self.linear(ops.activate(up, Activation.GELU), "ffn_down", x.width)

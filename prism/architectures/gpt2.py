@@ -2,7 +2,6 @@
 
 from prism.architectures.blocks import Layer, Outputs
 from prism.graph import ops
-from prism.graph.ops import Activation
 
 
 def gpt2(model: Layer) -> Outputs:
@@ -10,9 +9,6 @@ def gpt2(model: Layer) -> Outputs:
     for layer in model.layers():
         query, key, value = layer.project_heads(layer.layer_norm(x, "attn_norm"))
         x = ops.add(x, layer.attend(query, key, value, rope=None))
-
-        normed = layer.layer_norm(x, "ffn_norm")
-        hidden = layer.linear(normed, "ffn_up", layer.count("feed_forward_length"))
-        x = ops.add(x, layer.linear(ops.activate(hidden, Activation.GELU), "ffn_down", x.width))
+        x = ops.add(x, layer.ungated(layer.layer_norm(x, "ffn_norm")))
     x = model.layer_norm(x, "output_norm")
     return Outputs(x, model.logits(x))

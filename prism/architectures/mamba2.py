@@ -31,6 +31,6 @@ def _state_space(layer: Layer, x: Tensor) -> Tensor:
     y = ops.add(y, ops.multiply(value, ops.constant(d.repeat(value.width, axis=1))))
 
     y = ops.multiply(ops.merge_heads(y), ops.activate(gate, Activation.SILU))
-    gains = recurrent.small_matrix(layer, "ssm_norm.weight", groups, values // groups)
-    y = ops.multiply(layer.rms_norm(ops.split_heads(y, groups)), gains)
+    gains = layer.parameters.values(f"{layer.prefix}ssm_norm.weight", groups, values // groups)
+    y = ops.multiply(layer.rms_norm(ops.split_heads(y, groups)), ops.constant(gains))
     return layer.linear(ops.merge_heads(y), "ssm_out", x.width)

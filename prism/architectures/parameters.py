@@ -1,5 +1,8 @@
 """A model file as an architecture sees it: settings, and weights with their shapes checked."""
 
+from dataclasses import replace
+from itertools import dropwhile
+
 import numpy as np
 
 from prism.errors import ModelError
@@ -8,7 +11,7 @@ from prism.gguf import GgufFile, TensorInfo
 from prism.graph import Tensor, ops
 
 # These do not reach the logits: scales for 8-bit float activations and caches, and a ranking head.
-_WITHOUT_EFFECT = (".input_scale", ".k_scale", ".v_scale", "cls.output.weight")
+_WITHOUT_EFFECT = (".input_scale", ".k_scale", ".v_scale", "cls.output.weight", "cls.output.bias")
 # No real setting lies outside this range, and within it their products stay finite.
 _LEAST, _MOST = 1e-20, 1e20
 
@@ -52,8 +55,12 @@ class Parameters:
         if isinstance(value, np.ndarray) and value.dtype.kind in "iub":
             if layer >= len(value):
                 raise ModelError(f"{key} has {len(value)} values, and none for layer {layer}")
-            return int(value[layer])
-        return int(value) if isinstance(value, bool) else self.metadata.integer(key, 0)
+            number = int(value[layer])
+        else:
+            number = int(value) if isinstance(value, bool) else self.metadata.integer(key, 0)
+        if number < 0:
+            raise ModelError(f"{key} is {number}, but cannot be negative")
+        return number
 
     def real(self, name: str, default: float | None = None) -> float:
         """A setting that is not negative. With a default, 0 means that it is not set."""
@@ -107,9 +114,14 @@ class Parameters:
 
     def _take(self, name: str, shape: tuple[int, ...]) -> TensorInfo:
         info = self._find(name)
-        if info.shape != shape or 0 in shape:
+        if _trimmed(info.shape) != _trimmed(shape) or 0 in shape:
             raise ModelError(
                 f"tensor {name!r} has shape {list(info.shape)}, but the settings need {list(shape)}"
             )
         self._unused.discard(name)
-        return info
+        return replace(info, shape=shape, data=info.data.reshape(*shape[:-1], -1))
+
+
+def _trimmed(shape: tuple[int, ...]) -> list[int]:
+    """Writers disagree on whether to store leading axes of size 1."""
+    return list(dropwhile(lambda size: size == 1, shape))

@@ -10,7 +10,6 @@ from prism.graph.ops import Activation
 
 
 def qwen35(model: Layer) -> Outputs:
-    model.parameters.skip("cls.output.")  # A classifier beside the logits.
     rope = _text_rope(model)
     has_experts = model.parameters.whole("expert_count")
     x = model.embed()
@@ -80,8 +79,8 @@ def _experts(layer: Layer, x: Tensor) -> Tensor:
     """Every token also goes through a shared expert, as far as a gate of its own lets it."""
     rows = layer.parameters.shape(f"{layer.prefix}ffn_down_shexp.weight")[-1]
     shared = ops.split_heads(layer.gated(x, suffix="_shexp", rows=rows), 1)
-    gate = ops.matmul(x, recurrent.small_matrix(layer, "ffn_gate_inp_shexp.weight", 1, x.width))
-    shared = ops.mix(shared, ops.activate(gate, Activation.SIGMOID))
+    gate = ops.activate(layer.linear(x, "ffn_gate_inp_shexp", 1), Activation.SIGMOID)
+    shared = ops.mix(shared, gate)
     return ops.add(softmax_experts(layer, x), shared)
 
 

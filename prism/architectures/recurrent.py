@@ -44,12 +44,5 @@ def step_sizes(layer: Layer, x: Tensor) -> Tensor:
     return ops.activate(ops.add(x, layer.vector("ssm_dt.bias", x.width)), ops.Activation.SOFTPLUS)
 
 
-def small_matrix(layer: Layer, name: str, rows: int, width: int) -> Tensor:
-    """As floats. Some writers store a matrix of one row as a vector."""
-    name, parameters = layer.prefix + name, layer.parameters
-    shape = (width,) if rows == len(parameters.shape(name)) == 1 else (rows, width)
-    return ops.constant(parameters.values(name, *shape).reshape(rows, width), name)
-
-
 def _slices(widths: Iterable[int]) -> Iterator[slice]:
     return starmap(slice, pairwise(accumulate(widths, initial=0)))

@@ -82,6 +82,8 @@ def test_other_kinds_of_file_are_told_apart(build, changes, has_tensors, message
     [
         ("gemma2", {"rope.freq_base_swa": 500.0}, "freq_base_swa"),
         ("gemma3", {"attention.sliding_window_pattern": [True]}, "none for layer 1"),
+        ("gemma3", {"attention.sliding_window_pattern": -1}, "pattern is -1"),
+        ("gemma3", {"attention.sliding_window": -8}, "window is -8"),
         ("gemma4, shared keys", {"attention.shared_kv_layers": 5}, "layer 1 no keys"),
         ("gemma4, shared keys", {"attention.shared_kv_layers": 0}, "lacks .*blk.5.attn_k"),
         ("mistral3", {"rope.dimension_count": 8}, "dimension_count"),
@@ -100,7 +102,15 @@ def test_an_array_that_is_the_same_for_every_layer_is_a_number(build):
 def test_tensors_that_do_not_reach_the_logits_are_passed_over(build):
     metadata, tensors = tiny_model("qwen3")
     spare = {"cls.output.weight": np.ones((2, 64)), "blk.0.attn_q.input_scale": np.ones(1)}
+    spare["cls.output.bias"] = np.ones(2)
     assert build(metadata, tensors | spare).vocabulary == 320
+
+
+def test_leading_axes_of_size_one_do_not_count(build):
+    metadata, tensors = variant("llama")
+    names = "output_norm.weight", "blk.0.attn_q.weight"
+    leaves = build(metadata, tensors | {name: tensors[name][None] for name in names}).graph.leaves
+    assert {x.shape for x in leaves if x.name in names} == {(64,), (64, 64)}
 
 
 def test_a_tied_head_is_the_embedding_itself_in_its_own_type(build):
