@@ -47,9 +47,10 @@ def _reference_logits(path, chunks):
     program = ReferenceProgram(decoder.graph)
     for tokens in chunks:
         span = Span(0, LENGTH, [program.new_page() for _ in range(LENGTH // PAGE)])
-        yield program.run([span], {decoder.tokens: tokens, decoder.output_rows: np.arange(LENGTH)})[
-            0
-        ]
+        inputs = {decoder.tokens: tokens, decoder.output_rows: np.arange(LENGTH)}
+        if decoder.positions:
+            inputs[decoder.positions] = np.arange(LENGTH)
+        yield program.run([span], inputs)[0]
 
 
 def _divergence(exact, other):
