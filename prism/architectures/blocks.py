@@ -118,7 +118,7 @@ class Layer:
 
     def logits(self, hidden: Tensor) -> Tensor:
         rows = ops.select(self.inputs.output_rows, hidden)
-        return self.linear(rows, "output", self.vocabulary, tied_to="token_embd")
+        return self.linear(rows, "output", self.vocabulary, is_head=True)
 
     def rms_norm(self, x: Tensor, name: str | None = None) -> Tensor:
         x = ops.normalise(x, ops.Norm.RMS, self.parameters.real("attention.layer_norm_rms_epsilon"))
@@ -135,13 +135,16 @@ class Layer:
         name: str,
         rows: int,
         part: slice = ALL,
-        tied_to: str | None = None,
+        is_head: bool = False,
         scaled: bool = True,
     ) -> Tensor:
-        """A matmul by `part` of a weight's rows, then any scale, adapter and bias."""
-        source = tied_to if tied_to and not self.has(f"{name}.weight") else name
+        """A matmul by `part` of a weight's rows, then any scale, adapter and bias.
+
+        A head may be tied to the embedding. Its input has outliers, and errors reach the logits.
+        """
+        source = "token_embd" if is_head and not self.has(f"{name}.weight") else name
         weight = self.parameters.matrix(f"{self.prefix}{source}.weight", rows, x.width, part=part)
-        y = ops.matmul(self.rotation.input_for(weight.name, x), weight)
+        y = ops.matmul(self.rotation.input_for(weight.name, x), weight, precise=is_head)
         if scaled and self.has(f"{name}.scale"):
             y = ops.scale(y, self.scalar(f"{name}.scale"))
         y = self.adapter.adapt_product(y, weight.name, x, rows, part)

@@ -15,11 +15,12 @@ INT8_LONG = ElementType("INT8_LONG", 256, 8 * INT8.size)
 """Eight such groups with equal scales. It is coarser, and saves one operation in ten."""
 
 
-def input_type(weight: ElementType) -> ElementType:
+def input_type(weight: ElementType, op: Op | None = None) -> ElementType:
     """Long groups go with long blocks, as in llama.cpp, so prism is never the less exact."""
     if not isinstance(weight, BlockFormat):
         return F32
-    return INT8_LONG if weight.weights == INT8_LONG.weights else INT8
+    precise = isinstance(op, ops.MatMul) and op.precise
+    return INT8_LONG if weight.weights == INT8_LONG.weights and not precise else INT8
 
 
 Product = ops.MatMul | ops.ExpertMatMul
@@ -88,7 +89,7 @@ class _Group:
 
     @property
     def input_type(self) -> ElementType:
-        return input_type(self.inputs["weight"].type) if "weight" in self.inputs else F32
+        return input_type(self.inputs["weight"].type, self.head) if "weight" in self.inputs else F32
 
     def can_write(self, type: ElementType) -> bool:
         """Whether each piece of the result that one thread makes holds whole groups."""
@@ -184,7 +185,7 @@ class _Matcher:
         if gate.node and isinstance(gate.node.op, Product) and self.uses[gate] == 1:
             x, partner, *rest = gate.node.sources
             shared = [group.inputs[role] for role in ("x", "choices") if role in group.inputs]
-            if [x, *rest] == shared and input_type(partner.type) == group.input_type:
+            if [x, *rest] == shared and input_type(partner.type, gate.node.op) == group.input_type:
                 self.taken.add(gate.node)
                 del group.inputs["gate"]
                 group.inputs["partner"] = partner

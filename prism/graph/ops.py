@@ -76,6 +76,9 @@ class Hadamard(InPlace):
 class MatMul(Op):
     """x @ weight.T"""
 
+    precise: bool = False
+    """Whether to round x as finely as a backend can, even if that is slower."""
+
 
 @dataclass(frozen=True)
 class Columns(Op):
@@ -209,9 +212,9 @@ def hadamard(x: Tensor, run: int, signs: Tensor | None = None) -> Tensor:
     return _apply(Hadamard(run), [x, signs], x.shape)
 
 
-def matmul(x: Tensor, weight: Tensor) -> Tensor:
+def matmul(x: Tensor, weight: Tensor, precise: bool = False) -> Tensor:
     _require(len(x.shape) == 2 and _is_matrix(weight) and x.width == weight.width, x, weight)
-    return _apply(MatMul(), [x, weight], (x.shape[0], weight.shape[0]))
+    return _apply(MatMul(precise), [x, weight], (x.shape[0], weight.shape[0]))
 
 
 def scale(x: Tensor, factor: float) -> Tensor:

@@ -69,7 +69,7 @@ def _lookup(code: Assembler, node: Node) -> None:
     ids, table = node.sources
     record = operands.Lookup(
         ids=code.at(ids),
-        table=code.weights.matrix(table, multiplied=False),
+        table=code.weights.matrix(table),
         wide_bytes=code.weights.wide_bytes(table),
         read_row=code.kernels.address("packing.read_row", code.weights.formats(table)[2]),
         result=code.at(node.results[0]),
@@ -189,8 +189,8 @@ def _matmul(code: Assembler, node: Node, named: Named, finish: operands.Finish) 
         per_item=round_up(-(-x.shape[0] // runs), _LEAST_TOKENS),
         x=code.at(x),
         x_stride=x.strides[-2],
-        weight=code.weights.matrix(weight),
-        partner=code.weights.matrix(partner) if partner else _NO_MATRIX,
+        weight=code.weights.matrix(weight, x.type),
+        partner=code.weights.matrix(partner, x.type) if partner else _NO_MATRIX,
         wide_bytes=max(map(code.weights.wide_bytes, both)),
         finish=finish,
     )

@@ -13,11 +13,10 @@ from prism.backends.cpu.native import Kernels
 from prism.backends.cpu.operands import PANEL, Instruction, Matrix, Pack
 from prism.backends.cpu.pool import Pool, Records, Table
 from prism.errors import PrismWarning
-from prism.formats import BlockFormat, Format
+from prism.formats import BlockFormat, ElementType, Format
 from prism.formats.codes import Codebook
 from prism.formats.fields import Bytes
 from prism.graph import Tensor
-from prism.graph.fusion import input_type
 from prism.progress import Progress
 
 # The file's pages are released after this much is packed, so the model is never in memory twice.
@@ -63,11 +62,11 @@ class Weights:
     def wide_bytes(self, weight: Tensor) -> int:
         return panels.panel_bytes(self.formats(weight)[2], weight.width)
 
-    def matrix(self, weight: Tensor, multiplied: bool = True) -> Matrix:
+    def matrix(self, weight: Tensor, inputs: ElementType | None = None) -> Matrix:
+        """`inputs` is the type of what it multiplies, if anything."""
         assert weight.data is not None
         stored, packed, wide = self.formats(weight)
         address, offset = self._kernels.address, self._offsets.get(weight)
-        inputs = input_type(stored)
         return Matrix(
             rows=weight.shape[-2],
             width=weight.width,
@@ -77,9 +76,9 @@ class Weights:
             row_bytes=stored.row_bytes(weight.width),
             expert_bytes=weight.data.strides[0] if len(weight.shape) == 3 else 0,
             pack=address("packing.pack", stored),
-            multiply=address("tiles.multiply", packed, inputs, True) if multiplied else 0,
+            multiply=address("tiles.multiply", packed, inputs, True) if inputs else 0,
             widen=address("packing.widen", packed),
-            multiply_wide=address("tiles.multiply", wide, inputs, False) if multiplied else 0,
+            multiply_wide=address("tiles.multiply", wide, inputs, False) if inputs else 0,
             widen_from=_WIDEN_FROM_CODEBOOK if _has_codebook(stored) else _WIDEN_FROM,
         )
 

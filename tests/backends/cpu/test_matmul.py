@@ -90,6 +90,15 @@ def test_gated_feed_forward(isa, types, tokens):
     check([ops.matmul(hidden, weight(types[2], 40, 96))], {x: normal(tokens, 64)}, 3 * INT8_ERROR)
 
 
+@pytest.mark.parametrize("tokens", [1, 30])
+def test_a_precise_matmul_has_a_scale_for_every_32_inputs(isa, tokens):
+    x, w = activation(tokens, 256), weight("Q6_K", 32, 256)
+    inputs = {x: exact_in_int8(tokens, 256)}
+    (precise,) = check([ops.matmul(x, w, precise=True)], inputs)
+    (coarse,) = check([ops.matmul(x, w)], inputs, 3 * INT8_ERROR)
+    assert error(coarse, precise) > 1e-6
+
+
 def test_one_input_feeds_matmuls_that_want_it_in_three_forms(isa):
     x = activation(3, 512)
     normed = ops.normalise(x, ops.Norm.RMS)
