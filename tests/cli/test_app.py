@@ -1,6 +1,7 @@
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -20,7 +21,10 @@ def endless(path):
     """A process that has begun a very long reply."""
     arguments = "run", str(path), "-p", "a", "-c", "100000", "-l", "120+100"
     command = [sys.executable, "-m", "prism", *arguments]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    # A test run that was started in the background ignores Ctrl-C, and a child would inherit that.
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, preexec_fn=listen, **pipes) as process:
         try:
             assert process.stdout.read(1) == b"x"
             yield process

@@ -224,7 +224,7 @@ def _attention(
         heads = code.layers[op.layer] = step.add_layer(op, kv_heads, key.width, value.width)
         store = operands.Store(step.block_count, step.blocks, heads, code.at(key), code.at(value))
         scratch = 2 * round_up(max(key.width, value.width), 32)
-        code.emit(node, "attention.remember", store, store.units, parts=kv_heads, scratch=scratch)
+        code.emit(node, "pages.remember", store, store.units, parts=kv_heads, scratch=scratch)
     heads = code.layers[op.layer]
     if heads[:4] != (kv_heads, op.window, key.width, value.width):
         raise GraphError(

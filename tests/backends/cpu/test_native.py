@@ -85,7 +85,7 @@ def test_an_instruction_set_that_the_cpu_lacks_is_refused(monkeypatch):
 
 def test_code_calls_no_library_and_keeps_to_its_instruction_set(isa):
     names = (
-        "attention.attend attention.remember epilogue.finish matmul.lookup matmul.multiply "
+        "attention.attend pages.remember epilogue.finish matmul.lookup matmul.multiply "
         "matmul.pack pool.follow pool.lead rows.rope rows.row_op experts.choose "
         "experts.group experts.mix experts.weigh recurrence.convolve recurrence.recur"
     )

@@ -1,6 +1,7 @@
 """Sequentially consistent operations on 64-bit cells."""
 
-from prism.backends.cpu.kernels.staging import I64, Value, builder, pointer, staged_integer
+from prism.backends.cpu.kernels.bridge import staged_integer
+from prism.backends.cpu.kernels.staging import I64, Value, builder, pointer
 
 
 @staged_integer

@@ -1,8 +1,4 @@
-"""Causal attention on pages of 16-bit integers.
-
-Queries and keys are scaled to a Euclidean length of 2**15. A value is scaled to a largest element
-of 2**13, and a chunk's weights to a sum of at most 2**18. No dot product can then overflow 32 bits,
-the error is about float16's, and the multiplier does twice the work that it does on floats.
+"""Causal attention on the 16-bit integers of `pages`.
 
 A query and one chunk of keys give a summary: a peak score, a sum of weights, and the weighted sum
 of values. Summaries fold in the order of their chunks, whichever thread made them.
@@ -14,6 +10,14 @@ from functools import partial
 
 from prism.backends.cpu.kernels import simd
 from prism.backends.cpu.kernels.atomics import atomic_add, atomic_swap
+from prism.backends.cpu.kernels.bridge import (
+    inlined,
+    load_integer,
+    prefetch_run,
+    read,
+    staged,
+    staged_integer,
+)
 from prism.backends.cpu.kernels.epilogue import finish_row
 from prism.backends.cpu.kernels.maths import (
     LANES,
@@ -22,12 +26,19 @@ from prism.backends.cpu.kernels.maths import (
     exp2,
     fold,
     larger,
-    larger_magnitude,
     round_to_integer,
     smaller,
     tanh,
 )
-from prism.backends.cpu.kernels.rows import map_rows, reduce_row
+from prism.backends.cpu.kernels.pages import (
+    BLOCK_BYTES,
+    FULL_SCALE,
+    KEY_STRIDE,
+    WEIGHTS_SCALE,
+    head_in_page,
+    narrow,
+)
+from prism.backends.cpu.kernels.rows import map_rows
 from prism.backends.cpu.kernels.staging import (
     F32,
     I16,
@@ -35,89 +46,23 @@ from prism.backends.cpu.kernels.staging import (
     Operand,
     Value,
     Variable,
-    inlined,
     lane_numbers,
-    lanewise,
     load,
-    load_integer,
     loop,
     prefetch,
-    prefetch_run,
-    read,
-    record_bytes,
     select,
     spans,
     splat,
-    staged,
-    staged_integer,
     store,
     when,
 )
-from prism.backends.cpu.operands import ATTENTION_ROWS, CHUNK, Attend, Block, Heads, Store
+from prism.backends.cpu.operands import ATTENTION_ROWS, CHUNK, Attend, Block, Heads
 from prism.backends.interface import PAGE
 
 Kernel = Callable[[int, int, int], None]
-BLOCK_BYTES = record_bytes(Block)
-# A little under the powers of two, to leave room for rounding.
-FULL_SCALE, VALUE_SCALE, WEIGHTS_SCALE = 32767.0, 8191.0, 261_000.0
-KEY_STRIDE = 4 * PAGE
 SCORE_STRIDE = 4 * CHUNK
 # A summary, a running total and a query each have a header of these floats before their vector.
 PEAK, WEIGHT, SCALE, HEADER = 0, 4, 8, 64
-
-
-def _narrow(row: Operand, width: Operand, out: Operand, is_value: bool = False) -> Value:
-    """Writes a row as 16-bit integers, padded with zeros to whole vectors. Returns its scale."""
-    if is_value:
-        scale = reduce_row(row, width, larger_magnitude, 0, larger_magnitude) * (1 / VALUE_SCALE)
-    else:
-        squares = reduce_row(row, width, lambda total, x: simd.fma(x, x, total))
-        scale = lanewise("sqrt", squares) * (1 / FULL_SCALE)
-    factor = 1.0 / larger(scale, TINY)
-    for index, mask in spans(width, LANES):
-        codes = round_to_integer(load(F32, row + 4 * index, LANES, mask), factor)
-        store(out + 2 * index, codes.to(I16))
-    return scale
-
-
-@staged
-def _store_token(op: Store, row: Value, head: Value, slot: Value, scratch: Value) -> None:
-    """Keys lie as [pair of dimensions, position], and values as [pair of positions, dimension]."""
-    heads = op.heads
-    scale = _narrow(op.key + 4 * row * heads.key_width, heads.key_width, scratch)
-    store(head + heads.key_scales + 4 * slot, scale)
-    for pair in loop(splat(heads.key_width + 1) // 2):
-        store(head + pair * KEY_STRIDE + 4 * slot, load(I32, scratch + 4 * pair))
-
-    scale = _narrow(
-        op.value + 4 * row * heads.value_width, heads.value_width, scratch, is_value=True
-    )
-    store(head + heads.value_scales + 4 * slot, scale)
-    pairs = head + heads.values + slot // 2 * heads.value_stride
-    for index in loop(heads.value_width, step=16):
-        new = load(I16, scratch + 2 * index, 16).to(I32, signed=False)
-        earlier = load(I32, pairs + 4 * index, 16) & 0xFFFF
-        store(pairs + 4 * index, select((slot & 1).equals(1), earlier | new << 16, new))
-
-
-@inlined
-def _head_in_page(heads: Heads, block: Block, head: int, position: int) -> int:
-    pages = block.window_pages if heads.window else block.pages
-    page: int = load_integer(pages + 8 * (position // PAGE))
-    return page + heads.start + head * heads.head_bytes
-
-
-def remember() -> Kernel:
-    def kernel(operands: int, item: int, scratch: int) -> None:
-        op = read(Store, operands)
-        head, index = divmod(item, load_integer(op.units))
-        block = read(Block, op.blocks + index * BLOCK_BYTES)
-        destination = _head_in_page(op.heads, block, head, block.position)
-        for token in range(block.tokens):
-            row = (block.row + token) * op.heads.kv_heads + head
-            _store_token(op, row, destination, (block.position + token) % PAGE, scratch)
-
-    return kernel
 
 
 @staged
@@ -170,7 +115,7 @@ def _multiply(
 @staged
 def _start(op: Attend, row: Value, query: Value, total: Value) -> None:
     width = op.heads.key_width
-    scale = _narrow(op.query + 4 * row * width, width, query + HEADER)
+    scale = narrow(op.query + 4 * row * width, width, query + HEADER)
     store(query + SCALE, scale * op.scale * LOG2_E)
     store(total + PEAK, splat(-math.inf, kind=F32))
     store(total + WEIGHT, splat(0, kind=F32))
@@ -316,11 +261,11 @@ def _summarise(
     passed = min(max(_first_seen(op, block, first) - start, 0), visible - 1) // PAGE
     pages, begin = (visible + PAGE - 1) // PAGE - passed, passed * PAGE
     # First each page's keys and then each page's values, so the next piece is always known.
-    ahead = _head_in_page(heads, block, head, start + begin)
+    ahead = head_in_page(heads, block, head, start + begin)
     for piece in range(2 * pages):
         right, page = ahead, passed + piece % pages
         following = begin + (piece + 1) % pages * PAGE if piece + 1 < 2 * pages else CHUNK
-        ahead = _head_in_page(heads, block, head, min(start + following, block.end - 1))
+        ahead = head_in_page(heads, block, head, min(start + following, block.end - 1))
         ahead += heads.values if pages <= piece + 1 < 2 * pages else 0
 
         if piece == pages:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from prism.backends.cpu.kernels.bridge import call, listed, read, staged
 from prism.backends.cpu.kernels.maths import (
     LANES,
     TINY,
@@ -18,16 +19,12 @@ from prism.backends.cpu.kernels.staging import (
     Operand,
     Value,
     Variable,
-    call,
-    listed,
     load,
     loop,
-    read,
     select,
     spans,
     splat,
     stack_bytes,
-    staged,
     store,
     when,
 )

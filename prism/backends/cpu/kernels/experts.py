@@ -2,6 +2,13 @@
 
 from collections.abc import Callable
 
+from prism.backends.cpu.kernels.bridge import (
+    load_index,
+    load_integer,
+    read,
+    store_index,
+    store_integer,
+)
 from prism.backends.cpu.kernels.epilogue import finish_row
 from prism.backends.cpu.kernels.maths import LANES, fold, larger, smaller
 from prism.backends.cpu.kernels.matmul import GROUP_BYTES
@@ -14,16 +21,11 @@ from prism.backends.cpu.kernels.staging import (
     Variable,
     lane_numbers,
     load,
-    load_index,
-    load_integer,
     loop,
-    read,
     select,
     spans,
     splat,
     store,
-    store_index,
-    store_integer,
     when,
 )
 from prism.backends.cpu.operands import Mix, Route, Weigh

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from prism.backends.cpu.kernels.staging import (
+from prism.backends.cpu.kernels.bridge import (
     call,
     inlined,
     load_index,

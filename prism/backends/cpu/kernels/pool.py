@@ -10,8 +10,7 @@ not for threads to arrive, so a thread that is slow, asleep or descheduled holds
 from collections.abc import Callable
 
 from prism.backends.cpu.kernels.atomics import atomic_add, atomic_load, atomic_swap
-from prism.backends.cpu.kernels.simd import note_time, pause
-from prism.backends.cpu.kernels.staging import (
+from prism.backends.cpu.kernels.bridge import (
     call,
     inlined,
     load_integer,
@@ -19,6 +18,7 @@ from prism.backends.cpu.kernels.staging import (
     record_bytes,
     store_integer,
 )
+from prism.backends.cpu.kernels.simd import note_time, pause
 from prism.backends.cpu.operands import SHARED, Instruction, Worker
 
 INSTRUCTION_BYTES, WORKER_BYTES = record_bytes(Instruction), record_bytes(Worker)

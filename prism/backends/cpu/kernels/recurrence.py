@@ -6,6 +6,7 @@ They go token by token, so the bits do not depend on where a step ends.
 from collections.abc import Callable
 
 from prism.backends.cpu.kernels import simd
+from prism.backends.cpu.kernels.bridge import load_integer, prefetch_run, read, record_bytes
 from prism.backends.cpu.kernels.epilogue import finish_row
 from prism.backends.cpu.kernels.maths import LANES, LOG2_E, exp2, smaller
 from prism.backends.cpu.kernels.rows import copy_row
@@ -15,12 +16,8 @@ from prism.backends.cpu.kernels.staging import (
     Value,
     Variable,
     load,
-    load_integer,
     loop,
     prefetch,
-    prefetch_run,
-    read,
-    record_bytes,
     select,
     spans,
     splat,

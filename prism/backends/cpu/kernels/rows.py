@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from prism.backends.cpu.kernels.bridge import load_index, load_integer, read, staged
 from prism.backends.cpu.kernels.epilogue import finish_row
 from prism.backends.cpu.kernels.maths import LANES, LOG2_E, exp2, fold, larger
 from prism.backends.cpu.kernels.simd import fma
@@ -13,14 +14,10 @@ from prism.backends.cpu.kernels.staging import (
     Variable,
     lanewise,
     load,
-    load_index,
-    load_integer,
     loop,
-    read,
     select,
     spans,
     splat,
-    staged,
     store,
     vector,
     when,

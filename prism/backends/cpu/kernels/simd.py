@@ -13,6 +13,7 @@ from llvmlite import ir
 from numpy.typing import NDArray
 
 from prism.backends.cpu.isa import AVX2, AVX512_VNNI, AVX_VNNI, NEON, PORTABLE, InstructionSet
+from prism.backends.cpu.kernels.bridge import staged
 from prism.backends.cpu.kernels.staging import (
     F16,
     F32,
@@ -32,7 +33,6 @@ from prism.backends.cpu.kernels.staging import (
     load,
     select,
     splat,
-    staged,
     store,
     vector,
 )

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from prism.backends.cpu.kernels import simd
+from prism.backends.cpu.kernels.bridge import listed
 from prism.backends.cpu.kernels.decoding import BlockReader
 from prism.backends.cpu.kernels.maths import smaller
 from prism.backends.cpu.kernels.staging import (
@@ -16,7 +17,6 @@ from prism.backends.cpu.kernels.staging import (
     Value,
     Variable,
     keep_order,
-    listed,
     load,
     loop,
     prefetch,
