@@ -56,6 +56,9 @@ def multiply(format: Format, inputs: ElementType, streaming: bool) -> Callable[.
     sizes: tuple[int, ...]
     if streaming:
         sizes, level = (1, 2, 4), 1
+    elif isinstance(format, FloatFormat):
+        # A block is one weight, so loads are the limit unless the tile is as tall as it can be.
+        sizes, level, lines = (2, 4, 8 if simd.isa().lanes == 16 else 6), 2, 1
     else:
         sizes, level, lines = (2, 4, 6) if simd.has_dot_product() else (2, 4), 2, min(lines, 4)
 
