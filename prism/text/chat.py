@@ -1,15 +1,23 @@
 """Turn a conversation into a prompt, through the model's chat template."""
 
+import functools
+import json
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import Any
 
 from prism.errors import ModelError, PrismWarning, RequestError
 from prism.gguf import Metadata
-from prism.text.messages import Message, map_text, normalize, objects
-from prism.text.special import unescape
+from prism.text.adapting import Adapter
+from prism.text.dialects import Dialect, Thought, dialect_of
+from prism.text.grammar import Grammar
+from prism.text.messages import Message, map_text, normalize
+from prism.text.readers import Stage
 from prism.text.tokenizer import Tokenizer
+from prism.text.tools import toolbox
+from prism.text.turn import Turn
 
 _CHATML = (
     "{% for message in messages %}"
@@ -18,6 +26,7 @@ _CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 _OVERRIDE = "give another template with chat_template= or --chat-template-file"
+_EFFORTS = ("low", "medium", "high")
 
 # Follows a reply that is to be continued, to show where the template starts to close it.
 _REPLY_END = str(int.from_bytes(os.urandom(12)))
@@ -35,50 +44,105 @@ class ChatTemplate:
         self._source = source or metadata.text("tokenizer.chat_template", "")
         self._tool_source = source or metadata.text("tokenizer.chat_template.tool_use", "")
         self.present = bool(self._source)
+        self._adapters = {
+            source: Adapter(source, functools.partial(_run, tokenizer, source))
+            for source in (self._source or _CHATML, self._tool_source)
+        }
+
+    def turn(
+        self,
+        messages: Sequence[Message],
+        *,
+        answer: Grammar | None = None,
+        tools: Tools | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
+        reasoning: bool | str | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> Turn:
+        """Ask for a reply, or continue a last message from the assistant.
+
+        Only the template's own text gives control tokens. A variable `add_generation_prompt`
+        turns continuing off.
+        """
+        offered = toolbox(tools, tool_choice, parallel_tool_calls)
+        source = self._choose_source(has_tools=bool(offered.declared))
+        adapter, thought = self._adapters[source], dialect_of(source).thought
+        # An answer that could be taken for reasoning comes after some, or there is none.
+        is_ambiguous = thought and answer and answer.may_start_with(thought.opening.strip())
+        if is_ambiguous and reasoning is None:
+            reasoning = False
+        variables = _reasoning_variables(reasoning) | _checked(variables)
+        context = self._context(source, messages, offered.declared, variables)
+
+        last = context["messages"][-1]
+        continues = last["role"] == "assistant" and "add_generation_prompt" not in context
+        prompt, shared = self._prompt(source, context, continues)
+        stage = Stage.ANSWERING if continues else Stage.FRESH
+        if thought:
+            stage = _stage(prompt, shared, thought, continues)
+            has_switch = "enable_thinking" in source and not is_ambiguous
+            if stage is Stage.FRESH and (is_ambiguous or (reasoning is False and not has_switch)):
+                prompt, stage = prompt + thought.opening, Stage.THINKING
+            if stage is Stage.THINKING and reasoning is False:
+                prompt, stage = prompt + thought.closing + thought.gap, Stage.THOUGHT
+
+        tokens = self._encode(prompt)
+        header = self._tokenizer.encode(prompt[shared:], add_special=False, parse_special=True)
+        start = max(len(tokens) - len(header), 0)
+        if tokens[start:] != header:  # A token lies across the header's start.
+            start = max(start - 1, 0)
+        dialect = Dialect(thought, adapter.calls(bool(offered.declared)))
+        return Turn(self._tokenizer, tokens, start, dialect, stage, offered, answer)
 
     def encode(
         self, messages: Sequence[Message], tools: Tools | None = None, **variables: Any
     ) -> list[int]:
-        """The tokens of `render`'s prompt. Only the template's own text gives control tokens."""
+        return self.turn(messages, tools=tools, variables=variables).tokens
+
+    def _context(
+        self, source: str, messages: object, tools: Tools, variables: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        try:
+            given = {"messages": normalize(messages, source), "tools": tools or None, **variables}
+            context: dict[str, Any] = map_text(self._tokenizer.escape, given)
+        except RecursionError:
+            raise RequestError("the conversation's data is nested too deeply") from None
+        return context
+
+    def _prompt(self, source: str, context: dict[str, Any], continues: bool) -> tuple[str, int]:
+        """The escaped prompt, and how many of its characters come before the reply's header."""
+        if continues:
+            if "tool_calls" in (last := context["messages"][-1]):
+                raise RequestError(
+                    "the last message calls tools: add their results as 'tool' messages"
+                )
+            last["content"] += _REPLY_END
+        context = self._adapters[source].adapt(context)
+        render = functools.partial(_run, self._tokenizer, source)
+        prompt = render({"add_generation_prompt": not continues, **context})
+        if continues:
+            if _REPLY_END not in prompt:
+                raise RequestError(
+                    "the chat template drops the last message, so it cannot be continued"
+                )
+            prompt = prompt.rpartition(_REPLY_END)[0].replace(_REPLY_END, "")
+            context["messages"] = context["messages"][:-1]
+        try:
+            history = render(context | {"add_generation_prompt": False})
+        except RequestError:  # Nothing may be left of the conversation.
+            history = ""
+        if prompt.startswith(history):
+            return prompt, len(history)
+        return prompt, len(os.path.commonprefix([prompt, history]))  # noqa: RUF071
+
+    def _encode(self, prompt: str) -> list[int]:
         tokenizer = self._tokenizer
-        prompt = self._render_escaped(messages, tools, variables)
         tokens = tokenizer.encode(prompt, add_special=False, parse_special=True)
-        has_bos = prompt.lstrip().startswith(self._spelling(tokenizer.bos))
+        has_bos = prompt.lstrip().startswith(_spelling(tokenizer, tokenizer.bos))
         if tokenizer.adds_bos and tokenizer.bos is not None and not has_bos:
             tokens.insert(0, tokenizer.bos)
         return tokens
-
-    def render(
-        self, messages: Sequence[Message], tools: Tools | None = None, **variables: Any
-    ) -> str:
-        """The prompt that asks for a reply, or continues a last message from the assistant.
-
-        `variables` reach the template. Giving `add_generation_prompt` turns continuing off.
-        """
-        return unescape(self._render_escaped(messages, tools, variables))
-
-    def _render_escaped(self, messages: object, tools: object, variables: dict[str, Any]) -> str:
-        tools = None if tools is None else objects(tools, "tools") or None
-        source = self._choose_source(has_tools=tools is not None)
-        try:
-            given = {"messages": normalize(messages, source), "tools": tools, **variables}
-            context = map_text(self._tokenizer.escape, given)
-        except RecursionError:
-            raise RequestError("the conversation's data is nested too deeply") from None
-
-        last = context["messages"][-1]
-        if last["role"] != "assistant" or "add_generation_prompt" in context:
-            return self._run(source, {"add_generation_prompt": True, **context})
-
-        if "tool_calls" in last:
-            raise RequestError("the last message calls tools: add their results as 'tool' messages")
-        last["content"] += _REPLY_END
-        closed = self._run(source, {"add_generation_prompt": False, **context})
-        if _REPLY_END not in closed:
-            raise RequestError(
-                "the chat template drops the last message, so it cannot be continued"
-            )
-        return closed.rpartition(_REPLY_END)[0].replace(_REPLY_END, "")
 
     def _choose_source(self, has_tools: bool) -> str:
         if has_tools and self._tool_source:
@@ -88,14 +152,53 @@ class ChatTemplate:
             warnings.warn(message, PrismWarning, stacklevel=1)
         return self._source or _CHATML
 
-    def _run(self, source: str, context: dict[str, Any]) -> str:
-        from prism.text import sandbox  # Jinja is slow to import, and completion never needs it.
 
-        bos, eos = self._spelling(self._tokenizer.bos), self._spelling(self._tokenizer.eos)
-        try:
-            return sandbox.render(source, {"bos_token": bos, "eos_token": eos, **context})
-        except ModelError as error:
-            raise ModelError(f"{error} ({_OVERRIDE})") from None
+def _run(tokenizer: Tokenizer, source: str, context: dict[str, Any]) -> str:
+    from prism.text import sandbox  # Jinja is slow to import, and completion never needs it.
 
-    def _spelling(self, token: int | None) -> str:
-        return "" if token is None else self._tokenizer.decode([token], special=True)
+    given = {
+        "bos_token": _spelling(tokenizer, tokenizer.bos),
+        "eos_token": _spelling(tokenizer, tokenizer.eos),
+        "xml_tools": context["tools"],  # SmolLM3's name for them.
+    }
+    if "functools[" in source:  # FireFunction takes two more for granted.
+        given["functions"] = json.dumps(context["tools"] or [], ensure_ascii=False, indent=2)
+        given["datetime"] = datetime.now().strftime("%b %d %Y")
+    try:
+        return sandbox.render(source, given | context)
+    except ModelError as error:
+        raise ModelError(f"{error} ({_OVERRIDE})") from None
+
+
+def _spelling(tokenizer: Tokenizer, token: int | None) -> str:
+    return "" if token is None else tokenizer.decode([token], special=True)
+
+
+def _reasoning_variables(reasoning: object) -> dict[str, Any]:
+    if reasoning is None:
+        return {}
+    if isinstance(reasoning, bool):
+        return {"enable_thinking": reasoning, "thinking": reasoning}
+    if isinstance(reasoning, str) and reasoning in _EFFORTS:
+        return _reasoning_variables(True) | {"reasoning_effort": reasoning}
+    efforts = ", ".join(map(repr, _EFFORTS))
+    raise RequestError(f"reasoning must be True, False or one of {efforts}, not {reasoning!r:.40}")
+
+
+def _checked(variables: object) -> dict[str, Any]:
+    variables = {} if variables is None else variables
+    if not (isinstance(variables, Mapping) and all(isinstance(name, str) for name in variables)):
+        raise RequestError(f"variables must map names to values, not be {variables!r:.40}")
+    if taken := variables.keys() & {"messages", "tools"}:
+        raise RequestError(f"{min(taken)} is an option of its own, not one of the variables")
+    return dict(variables)
+
+
+def _stage(prompt: str, shared: int, thought: Thought, continues: bool) -> Stage:
+    """Where the end of a prompt lies. The user's text comes before `shared`, and has no say."""
+    opening, header = thought.opening.strip(), prompt[shared:]
+    if header.rfind(opening) > header.rfind(thought.closing) or prompt.rstrip().endswith(opening):
+        return Stage.THINKING
+    if continues:
+        return Stage.ANSWERING
+    return Stage.THOUGHT if thought.closing in header else Stage.FRESH

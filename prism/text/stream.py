@@ -37,19 +37,11 @@ class StopMatcher:
         if self.stopped or not self._stops:
             return "" if self.stopped else text
         self._held += text
-        return self._release(self._first_unfinished())
+        return self._release(unfinished(self._held, self._stops))
 
     def finish(self) -> str:
         """The held tail. It can set `stopped`, if a short stop was waiting on a longer one."""
         return self._release(len(self._held))
-
-    def _first_unfinished(self) -> int:
-        """Where the longest tail starts that more text could turn into a stop string."""
-        for start in range(max(0, len(self._held) - max(map(len, self._stops))), len(self._held)):
-            tail = self._held[start:]
-            if any(stop.startswith(tail) for stop in self._stops):
-                return start
-        return len(self._held)
 
     def _release(self, end: int) -> str:
         text = self._held
@@ -58,3 +50,12 @@ class StopMatcher:
             return text[: min(matches)]
         self._held = text[end:]
         return text[:end]
+
+
+def unfinished(text: str, marks: Sequence[str]) -> int:
+    """Where the longest tail starts that more text could turn into one of `marks`."""
+    for start in range(max(0, len(text) - max(map(len, marks))), len(text)):
+        tail = text[start:]
+        if any(mark.startswith(tail) for mark in marks):
+            return start
+    return len(text)

@@ -3,7 +3,7 @@
 import functools
 import operator
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 from prism.errors import ModelError, RequestError
@@ -71,7 +71,8 @@ class Tokenizer:
             raise ModelError(f"the tokenizer {name!r} is not supported: prism has {known}")
         self._algorithm = algorithm
         self._entries, self._kinds = vocabulary.entries, vocabulary.kinds
-        self._marks = vocabulary.marks
+        self._marks = frozenset(vocabulary.marks)
+        self.adds_space = algorithm.adds_space
 
         self.bos, self.eos, self.adds_bos, self.adds_eos = algorithm.frame
         ends = (self.eos, vocabulary.token("eot"), vocabulary.token("eom"), *vocabulary.end_tokens)
@@ -80,6 +81,7 @@ class Tokenizer:
         control = vocabulary.spellings(*CONTROL_KINDS)
         user_defined = vocabulary.spellings(Kind.USER_DEFINED)
         greedy = _greedy_spellings(metadata, {*control, *user_defined})
+        self.control_tokens = frozenset(control.values())
         self._control = SpecialTokens(control)
         self._user_defined = SpecialTokens(user_defined, greedy)
         self._special = SpecialTokens(user_defined | control, greedy)
@@ -109,6 +111,10 @@ class Tokenizer:
         """Mark `text` so that it encodes as plain text, even within a string that is parsed."""
         return self._control.escape(text)
 
+    def split_controls(self, text: str) -> Iterator[str | int]:
+        """The control tokens that `text` spells, and the text between them."""
+        return self._control.split(text)
+
     def decode(self, tokens: Iterable[int], special: bool = False) -> str:
         """The text of a whole sequence. Control tokens are spelled out only with `special`."""
         if not isinstance(tokens, Iterable):
@@ -116,14 +122,24 @@ class Tokenizer:
         decoder = self.decoder(continuation=False, special=special)
         return "".join(map(decoder.push, map(self._checked, tokens))) + decoder.finish()
 
-    def decoder(self, continuation: bool = True, special: bool = False) -> StreamDecoder:
-        """A decoder for one stream. A `continuation` of earlier text keeps its first space."""
-        drop_space = self._algorithm.adds_space and not continuation
-        return StreamDecoder(functools.partial(self._piece, special), drop_space)
+    def decoder(
+        self, continuation: bool = True, special: bool = False, marks: str = ""
+    ) -> StreamDecoder:
+        """A decoder for one stream. A `continuation` of earlier text keeps its first space.
+
+        It spells out the control tokens that occur in `marks`, or with `special` all of them.
+        """
+        named = (self._entries[x] for x in self.split_controls(marks) if isinstance(x, int))
+        piece = functools.partial(self._piece, None if special else self._marks.union(named))
+        return StreamDecoder(piece, drop_space=self.adds_space and not continuation)
 
     def piece(self, token: int) -> bytes:
         """The bytes of one token, which need not be whole characters, or a control's spelling."""
-        return self._piece(True, self._checked(token))
+        return self._piece(None, self._checked(token))
+
+    def pieces(self, count: int) -> list[bytes]:
+        """The `piece` of the first `count` tokens. Those past the vocabulary's end are empty."""
+        return [self._piece(None, token) for token in range(count)]
 
     def _encode_plain(self, text: str) -> list[int]:
         tokens: list[int] = []
@@ -131,12 +147,12 @@ class Tokenizer:
             tokens += [part] if isinstance(part, int) else self._algorithm.encode(part)
         return tokens
 
-    def _piece(self, special: bool, token: int) -> bytes:
+    def _piece(self, shown: frozenset[str] | None, token: int) -> bytes:
         # A model may pad its output with rows that the vocabulary lacks.
         kind = self._kinds[token] if 0 <= token < len(self._kinds) else Kind.UNUSED
         if kind in CONTROL_KINDS:
             entry = self._entries[token]
-            return stored_bytes(entry) if special or entry in self._marks else b""
+            return stored_bytes(entry) if shown is None or entry in shown else b""
         return b"" if kind == Kind.UNUSED else self._algorithm.piece(self._entries[token], kind)
 
     def _checked(self, token: int) -> int:

@@ -27,8 +27,13 @@ def build(source=None, metadata=BPE):
     return ChatTemplate(metadata, tokenizer, source), tokenizer
 
 
-def render(source, *messages, **options):
-    return build(source)[0].render(messages, **options)
+def encode(source, *messages, metadata=BPE, tools=None, **variables):
+    return build(source, metadata)[0].turn(messages, tools=tools, variables=variables).tokens
+
+
+def render(source, *messages, metadata=BPE, **options):
+    tokens = encode(source, *messages, metadata=metadata, **options)
+    return build(source, metadata)[1].decode(tokens, special=True)
 
 
 def user(content):
@@ -55,10 +60,12 @@ def test_the_prompt_ends_with_the_header_of_the_reply():
 @pytest.mark.parametrize("metadata", [BPE, sentence_piece_vocabulary()])
 def test_ids_are_those_of_the_whole_rendered_string(metadata):
     source = "{% for m in messages %}a{{ m.content }}c{{ eos_token }}{% endfor %}"
-    template, tokenizer = build(source, metadata)
+    tokenizer = build(source, metadata)[1]
     messages = [user(text) for text in ("b", " the ", "x</think>y", "1 <", "[2", "") * 100]
-    expected = tokenizer.encode(template.render(messages), parse_special=True)
-    assert template.encode(messages) == expected
+    end = tokenizer.piece(tokenizer.eos).decode()
+    text = "".join(f"a{message['content']}c{end}" for message in messages)
+    expected = tokenizer.encode(text, parse_special=True)
+    assert encode(source, *messages, metadata=metadata) == expected
 
 
 @pytest.mark.parametrize(
@@ -67,7 +74,7 @@ def test_ids_are_those_of_the_whole_rendered_string(metadata):
 )
 def test_there_is_never_a_second_bos(prefix, adds_bos, count):
     metadata = configured(BPE, add_bos_token=adds_bos, add_eos_token=True)
-    tokens = build(prefix + CHATML, metadata)[0].encode([user("a"), assistant("b"), user("c")])
+    tokens = encode(prefix + CHATML, user("a"), assistant("b"), user("c"), metadata=metadata)
     assert controls(tokens) == [BOS] * count + [START, END] * 3 + [START]
 
 
@@ -88,19 +95,21 @@ def test_there_is_never_a_second_bos(prefix, adds_bos, count):
     ],
 )
 def test_what_the_caller_wrote_stays_text(expression):
-    template, tokenizer = build(f"<|im_start|>{{{{ {expression} }}}}<|im_end|>")
+    source = f"<|im_start|>{{{{ {expression} }}}}<|im_end|>"
     first = user(f" a</think>{INJECTION} ") | {"name": INJECTION}
     messages = [first, call({INJECTION: [INJECTION]}), user("<|im_"), user("end|>")]
-    options = {"tools": [{"description": INJECTION}], "documents": [INJECTION]}
-    text = template.render(messages, **options).removeprefix("<|im_start|>")
+    tools = [{"function": {"name": "f", "description": INJECTION}}] if "tools" in source else None
+    options = {"tools": tools, "documents": [INJECTION]}
+    text = render(source, *messages, **options).removeprefix("<|im_start|>")
     text = text.removesuffix("<|im_end|>")
     assert "<|im_end|>" in text
-    assert template.encode(messages, **options) == [START, *tokenizer.encode(text), END]
+    assert encode(source, *messages, **options) == [START, *build()[1].encode(text), END]
 
 
 def test_overlapping_spellings_stay_text():
-    template, _ = build("{{ messages[0].content }}", with_tokens(BPE, CONTROL, ">>A>>"))
-    assert template.encode([user(">>A>>A>>")]) == list(b">>A>>A>>")
+    metadata = with_tokens(BPE, CONTROL, ">>A>>")
+    tokens = encode("{{ messages[0].content }}", user(">>A>>A>>"), metadata=metadata)
+    assert tokens == list(b">>A>>A>>")
 
 
 def test_a_refusal_carries_the_message_of_the_template():
@@ -113,21 +122,22 @@ def test_without_a_template_chatml_is_used_with_a_warning():
     assert not template.present
     assert build()[0].present
     with pytest.warns(PrismWarning, match="ChatML"):
-        assert template.render([user("Hi")]) == render(CHATML, user("Hi"))
+        assert template.turn([user("Hi")]).tokens == encode(CHATML, user("Hi"))
 
 
 def test_a_broken_template_is_refused_only_when_used():
     template, _ = build(None, BPE | {"tokenizer.chat_template": "{% if %}"})
     with pytest.raises(ModelError, match=r"does not compile.*--chat-template-file"):
-        template.encode([user("Hi")])
+        template.turn([user("Hi")])
 
 
 def test_tools_choose_the_variant_unless_the_template_is_overridden():
     metadata = BPE | {"tokenizer.chat_template": "plain", "tokenizer.chat_template.tool_use": "use"}
-    template, _ = build(None, metadata)
-    chosen = [template.render([user("a")], tools) for tools in (None, [], TOOLS)]
+    chosen = [
+        render(None, user("a"), metadata=metadata, tools=tools) for tools in (None, [], TOOLS)
+    ]
     assert chosen == ["plain", "plain", "use"]
-    assert build("mine", metadata)[0].render([user("a")], TOOLS) == "mine"
+    assert render("mine", user("a"), metadata=metadata, tools=TOOLS) == "mine"
 
 
 def test_variables_reach_the_template():
@@ -137,7 +147,8 @@ def test_variables_reach_the_template():
 def test_text_parts_are_joined_and_null_is_never_printed():
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     source = "{% for m in messages %}({{ m.content }}{{ m.name }}){% endfor %}"
-    assert render(source, call({}), user(parts) | {"name": None}) == "()(ab)"
+    source += "{{ messages[1].tool_calls[0].function.arguments.a }}"
+    assert render(source, user(parts) | {"name": None}, call({}), user("")) == "(ab)()()"
 
 
 def test_developer_means_system_unless_the_template_knows_it():
@@ -147,9 +158,9 @@ def test_developer_means_system_unless_the_template_knows_it():
 
 
 def test_arguments_are_not_encoded_twice_and_messages_are_left_alone():
-    messages = [call('{"a": 1}'), user(""), assistant("b")]
+    messages = [user(""), call('{"a": 1}'), assistant("b")]
     before = copy.deepcopy(messages)
-    source = "{{ messages[0].tool_calls[0].function.arguments | tojson }}{{ messages[2].content }}"
+    source = "{{ messages[1].tool_calls[0].function.arguments | tojson }}{{ messages[2].content }}"
     assert render(source, *messages) == '{"a": 1}b'
     assert messages == before
 
@@ -159,7 +170,7 @@ def test_arguments_are_not_encoded_twice_and_messages_are_left_alone():
 def test_a_last_reply_is_continued(source, reply):
     messages = [user("Hi"), assistant(reply)]
     assert render(source, *messages) == render(source, user("Hi")) + reply
-    assert controls(build(source)[0].encode(messages)) == [START, END, START]
+    assert controls(encode(source, *messages)) == [START, END, START]
 
 
 def test_a_reply_that_the_template_drops_cannot_be_continued():
@@ -190,7 +201,7 @@ def test_a_reply_that_the_template_drops_cannot_be_continued():
 )
 def test_a_malformed_conversation_is_refused(messages, cause):
     with pytest.raises(RequestError, match=cause):
-        build()[0].encode(messages)
+        build()[0].turn(messages)
 
 
 def test_malformed_tools_are_refused():

@@ -1,0 +1,100 @@
+"""Keep a reply within a grammar, by ruling out tokens before each is sampled."""
+
+import functools
+import threading
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from prism.errors import RequestError
+from prism.formats.fields import Floats
+from prism.text import Grammar, Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+# For each byte of a mask, the most that its eight tokens' logits may be.
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+_CEILINGS = np.where(_BITS, np.inf, -np.inf).astype(np.float32)
+
+
+class Constraint:
+    """How far one reply has come in its grammar."""
+
+    def __init__(self, matcher: "LLMatcher", subject: str) -> None:
+        self._matcher, self._subject = matcher, subject
+        self._check()
+
+    def mask(self, logits: Floats) -> None:
+        """Give -inf to the tokens that may not come next."""
+        allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        ceilings = _CEILINGS.take(allowed, axis=0).ravel()
+        np.minimum(logits, ceilings[: len(logits)], out=logits)
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def forced(self) -> list[int]:
+        """The tokens that must come next."""
+        return self._matcher.compute_ff_tokens()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise RequestError(f"{self._subject} cannot be used: {self._matcher.get_error()}")
+
+
+class Grammars:
+    """Starts constraints for one model. Its tokens are indexed when first needed."""
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
+        self._tokenizer, self._vocabulary = tokenizer, vocabulary
+        self._lock = threading.Lock()
+
+    def start(self, grammar: Grammar) -> Constraint:
+        from llguidance import LLMatcher, LLParserLimits
+
+        with self._lock:
+            index = self._index
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(index, grammar.serialized(), log_level=0, limits=limits)
+        return Constraint(matcher, grammar.subject)
+
+    @functools.cached_property
+    def _index(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        ends = sorted(end for end in self._tokenizer.end_tokens if end < self._vocabulary)
+        if not ends:
+            raise RequestError("a schema, regex or grammar needs a vocabulary with an end token")
+        speller = _Speller(self._tokenizer, self._vocabulary, ends)
+        return LLTokenizer(TokenizerWrapper(speller), eos_token=ends)
+
+
+class _Speller:
+    """A tokenizer as llguidance wants it: the tokens of a text spell exactly its bytes."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, ends: list[int]) -> None:
+        self._tokenizer = tokenizer
+        self.tokens = tokenizer.pieces(vocabulary)
+        self.eos_token_id = ends[0]
+        self.special_token_ids = {*ends, *tokenizer.control_tokens}
+        self.special_token_ids = sorted(self.special_token_ids)
+        self._bytes = {x[0]: token for token, x in enumerate(self.tokens) if len(x) == 1}
+
+    def __call__(self, data: bytes) -> list[int]:
+        # SentencePiece puts a space before a text, so that goes to a newline which is dropped.
+        lead = "\n" if self._tokenizer.adds_space else ""
+        with suppress(RequestError, IndexError):
+            tokens = self._tokenizer.encode(lead + data.decode(), add_special=False)
+            spelled = b"".join(self.tokens[token] for token in tokens)
+            while len(spelled) > len(data):
+                spelled = spelled[len(self.tokens[tokens.pop(0)]) :]
+            if spelled == data:
+                return tokens
+        # The tokenizer normalises this text, or merges it with the lead.
+        return [self._bytes[byte] for byte in data if byte in self._bytes]

@@ -1,0 +1,171 @@
+"""What a reply must look like: a JSON Schema, a regex or a grammar, all as llguidance's Lark."""
+
+import functools
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from prism.errors import RequestError
+from prism.text.tokenizer import Tokenizer
+
+# One line, spaced as `json.dumps` does. A model cannot get lost in whitespace, and the text
+# between two values is known, so it can be drafted.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LONGEST = 1 << 20
+
+
+@dataclass(frozen=True)
+class Grammar:
+    subject: str
+    """What the caller gave, for a refusal to name."""
+    lark: str
+    answer: "Grammar | None" = None
+    """What `@answer` stands for."""
+
+    def serialized(self) -> str:
+        grammars = [{"lark_grammar": self.lark}]
+        if self.answer:
+            grammars.append({"name": "answer", "lark_grammar": self.answer.lark})
+        return json.dumps({"grammars": grammars})
+
+    def may_start_with(self, *texts: str) -> bool:
+        """Whether a match can start with one of `texts`. True if only a model could tell."""
+        from llguidance import LLMatcher
+
+        matcher = LLMatcher(_byte_tokenizer(), self.serialized(), log_level=0)
+        starts = [list(text.encode()) for text in texts]
+        return matcher.is_error() or any(matcher.validate_tokens(s) == len(s) for s in starts)
+
+
+def answer_grammar(schema: object, regex: object, grammar: object) -> Grammar | None:
+    """The grammar of whichever is given. `Grammars.start` finds the faults that remain."""
+    options = {"schema": schema, "regex": regex, "grammar": grammar}
+    given = [name for name, value in options.items() if value is not None]
+    if not given:
+        return None
+    if len(given) > 1:
+        raise RequestError(f"give only one of {' and '.join(given)}")
+    name = given[0]
+    text = json_text(_schema(schema), name) if name == "schema" else options[name]
+    if not isinstance(text, str):
+        raise RequestError(f"{name} must be text, not {type(text).__name__}")
+    if len(text) > _LONGEST:
+        raise RequestError(f"the {name} is longer than {_LONGEST} characters")
+    if re.search("[\ud800-\udfff]", text):
+        raise RequestError(f"the {name} is not valid Unicode")
+    if name == "schema":
+        return Grammar("the schema", f"start: %json {text}")
+    if name == "regex":
+        from llguidance import regex_to_lark
+
+        return Grammar("the regex", f"start: /{regex_to_lark(text)}/" if text else 'start: ""')
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n")
+    is_gbnf = re.search(r"(?m)^[ \t]*[\w-]+[ \t]*::=", text)
+    return Grammar("the grammar", _from_gbnf(text) if is_gbnf else text)
+
+
+def json_text(value: object, name: str) -> str:
+    try:
+        return json.dumps(value, allow_nan=False, default=_plain)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"{name} must hold only JSON data: {error}") from None
+
+
+class Rules:
+    """Builds a Lark grammar. Each method gives an expression to use in a later rule."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._lines: list[str] = []
+
+    def rule(self, expression: str, options: str = "") -> str:
+        name = f"rule{len(self._lines)}"
+        self._lines.append(f"{name}{options}: {expression}")
+        return name
+
+    def text(self, text: str) -> str:
+        """Exactly `text`, in which a control token's spelling stands for that token."""
+        parts = self._tokenizer.split_controls(text)
+        return " ".join(f"<[{x}]>" if isinstance(x, int) else _quoted(x) for x in parts) or '""'
+
+    def until(self, end: str) -> str:
+        """Any text, and then the first `end`."""
+        first = next(self._tokenizer.split_controls(end))
+        if isinstance(first, int):
+            return self.rule(f"/(?s:.*)/ {self.text(end)}")
+        body = self.rule(f"/(?s:.*)/ {_quoted(first)}", "[lazy]")
+        return f"{body} {self.text(end.removeprefix(first))}"
+
+    def json(self, schema: object) -> str:
+        return self.rule(f"%json {json_text(_schema(schema), 'a schema')}")
+
+    def lark(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._lines])
+
+
+def _schema(schema: Any) -> dict[str, Any]:
+    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+        try:
+            schema = schema.model_json_schema()
+        except Exception as error:  # Pydantic's own, which is not imported here.
+            raise RequestError(f"{schema.__name__} has no JSON Schema: {error}") from None
+    elif isinstance(schema, str):
+        try:
+            schema = json.loads(schema.removeprefix("\ufeff"))
+        except (ValueError, RecursionError) as error:
+            raise RequestError(f"the schema is not valid JSON: {error}") from None
+    if schema is True:
+        schema = {}
+    if not isinstance(schema, Mapping):
+        raise RequestError(
+            f"schema must be a JSON Schema object or a Pydantic class, not {schema!r:.40}"
+        )
+    return {**schema, "x-guidance": _JSON_STYLE}
+
+
+def _plain(value: object) -> dict[object, object]:
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"it has a {type(value).__name__}")
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _from_gbnf(text: str) -> str:
+    from llguidance import gbnf_to_lark as gbnf
+
+    try:
+        # The converter drops an escape's leading zeros, which Lark needs.
+        text = re.sub(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)", _character, text)
+        rules = gbnf.GrammarParser().parse(text)
+        nodes: list[gbnf.ASTNode] = [*rules.values()]
+        for node in nodes:
+            nodes += node.children()
+            if isinstance(node, gbnf.RegexNode) and node.rx == ".":
+                node.rx = "(?s:.)"
+        if root := rules.get("root"):
+            # One step down, a grammar without recursion becomes one regex, which is exact and fast.
+            rules["whole-text"] = gbnf.RuleNode("whole-text", root.alternatives, "")
+            root.alternatives = gbnf.RuleRefNode("whole-text")
+        gbnf.resolve(rules)
+        return "\n".join(map(str, rules.values()))
+    except Exception as error:  # The converter raises plain exceptions.
+        raise RequestError(f"the grammar is not valid GBNF: {error}") from None
+
+
+def _character(escape: re.Match[str]) -> str:
+    if not (digits := escape[1] or escape[2]):
+        return escape[0]
+    code = int(digits, 16)
+    return f"\\x{code:02x}" if code < 0x80 else chr(code)
+
+
+@functools.cache
+def _byte_tokenizer() -> Any:
+    from llguidance import LLTokenizer
+
+    return LLTokenizer("byte")
