@@ -82,8 +82,7 @@ class _Speller:
         self._tokenizer = tokenizer
         self.tokens = tokenizer.pieces(vocabulary)
         self.eos_token_id = ends[0]
-        self.special_token_ids = {*ends, *tokenizer.control_tokens}
-        self.special_token_ids = sorted(self.special_token_ids)
+        self.special_token_ids = sorted({*ends, *tokenizer.control_tokens})
         self._bytes = {x[0]: token for token, x in enumerate(self.tokens) if len(x) == 1}
 
     def __call__(self, data: bytes) -> list[int]:

@@ -12,10 +12,15 @@ from typing import Any
 
 from prism.errors import PrismWarning, RequestError
 from prism.text.calls import Call, CallFormat
-from prism.text.dialects import HARMONY, HERMES, dialect_of
+from prism.text.dialects import GEMMA, HARMONY, HERMES, dialect_of
+from prism.text.tools import Toolbox
 
 Fields = dict[str, Any]
 Messages = list[Fields]
+Encoder = Callable[[Fields], object]
+
+SWITCHES = ("enable_thinking", "thinking")
+"""The variables that turn reasoning on and off."""
 
 _SIGN = "zq7probe"
 _USER = {"role": "user", "content": "a"}
@@ -34,15 +39,27 @@ class Adapter:
     def __init__(self, source: str, render: Callable[[Fields], str]) -> None:
         self._source, self._render = source, render
 
-    def calls(self, has_tools: bool) -> CallFormat:
-        """The format that the model is asked to call tools in."""
-        own = dialect_of(self._source).calls
-        return HERMES if has_tools and own is not HARMONY and not self._shows_tools else own
+    def calls(self, tools: Toolbox) -> CallFormat:
+        """The format that the model's calls are read in."""
+        form = self._format(bool(tools.declared))
+        if tools.callable and not tools.required and self._shows_tools and self._is_foreign:
+            warnings.warn(
+                "prism cannot read this template's tool calls, so they come back as text: "
+                "tool_choice='required' or a tool's name works with any template",
+                PrismWarning,
+                stacklevel=1,
+            )
+        return form
+
+    @functools.cached_property
+    def switches_reasoning(self) -> bool:
+        on, off = (self._try([_USER], **dict.fromkeys(SWITCHES, x)) for x in (True, False))
+        return on != off
 
     def adapt(self, context: Fields) -> Fields:
         """The template's variables, given the caller's in an escaped copy that may be changed."""
         messages, tools = context["messages"], context["tools"]
-        form = self.calls(bool(tools))
+        form = self._format(bool(tools))
         explains = bool(tools) and not self._shows_tools
         if explains:
             messages, tools = _with_instructions(messages, tools, form), None
@@ -58,10 +75,14 @@ class Adapter:
                 message["content"] = [_translation(message, context)]
         return context | {"messages": messages, "tools": tools}
 
+    def _format(self, has_tools: bool) -> CallFormat:
+        own = dialect_of(self._source).calls
+        return HERMES if has_tools and own is not HARMONY and not self._shows_tools else own
+
     def _with_calls(self, messages: Messages, form: CallFormat, explains: bool) -> Messages:
-        if form.single:
-            messages = _one_call_each(messages)
         encode = None if explains else self._argument_encoder
+        if encode and not self._shows_two_calls:
+            messages = _one_call_each(messages)
         for message in messages:
             functions = [call["function"] for call in message.get("tool_calls", ())]
             if encode:
@@ -75,54 +96,73 @@ class Adapter:
     def _place_reasoning(self, message: Fields, form: CallFormat) -> None:
         """Templates look for earlier reasoning in different places."""
         source, reasoning = self._source, message.get("reasoning_content")
+        if form in (HARMONY, GEMMA) and "tool_calls" in message and message["content"]:
+            # These have room for reasoning before a call, and for nothing else.
+            reasoning = "\n\n".join(map(str, filter(None, (reasoning, message["content"]))))
+            message |= {"reasoning_content": reasoning, "content": ""}
         if not reasoning:
             if "missing a thinking field" in source:
                 message.setdefault("reasoning_content", "")
         elif "[THINK]" in source:
             thinking = {"type": "thinking", "thinking": reasoning}
             message["content"] = [thinking, {"type": "text", "text": message["content"]}]
-        elif form is HARMONY and "tool_calls" in message and message["content"]:
-            message["content"] = f"{reasoning}\n\n{message['content']}"  # It takes only one.
         elif "reasoning_content" not in source:
             message.setdefault("thinking", reasoning)
 
     @functools.cached_property
     def _shows_system(self) -> bool:
-        return self._shows([{"role": "system", "content": _SIGN}, _USER])
+        return _SIGN in self._try([{"role": "system", "content": _SIGN}, _USER])
 
     @functools.cached_property
     def _shows_tools(self) -> bool:
-        return self._shows([_USER], _SIGN)
+        return _SIGN in self._try([_USER], tools=_tools(_SIGN))
 
     @functools.cached_property
     def _shows_results(self) -> bool:
         reply = {"role": "assistant", "content": "a"}
-        return self._shows([_USER, reply, {"role": "tool", "content": _SIGN}])
+        return _SIGN in self._try([_USER, reply, {"role": "tool", "content": _SIGN}])
 
     @functools.cached_property
-    def _argument_encoder(self) -> Callable[[Fields], object] | None:
+    def _argument_encoder(self) -> Encoder | None:
         """What the template wants a call's arguments as, if it shows calls at all."""
-        encoders: list[Callable[[Fields], object]] = [dict, _dump]
-        for encode in encoders:
-            function = {"name": "f", "arguments": encode({"a": _SIGN})}
-            call = {"id": "123456789", "type": "function", "function": function}
-            reply = {"role": "assistant", "content": "", "tool_calls": [call]}
-            self._place_reasoning(reply, HERMES)
-            result = {"role": "tool", "content": "a", "tool_call_id": call["id"]}
-            if self._shows([_USER, reply, result], "f"):
-                return encode
-        return None
+        encoders: list[Encoder] = [dict, _dump]
+        return next((x for x in encoders if _SIGN in self._try_calls(x, _SIGN)), None)
 
-    def _shows(self, messages: Messages, tool: str | None = None) -> bool:
-        fields = {"a": {"type": "string", "description": "a"}}
-        parameters = {"type": "object", "properties": fields, "required": ["a"]}
-        function = {"name": tool, "description": "a", "parameters": parameters}
-        tools = [{"type": "function", "function": function}] if tool else None
-        try:
-            context = {"messages": messages, "tools": tools, "add_generation_prompt": True}
-            return _SIGN in self._render(context)
-        except RequestError:
+    @functools.cached_property
+    def _shows_two_calls(self) -> bool:
+        return _SIGN in self._try_calls(self._argument_encoder or dict, "a", _SIGN)
+
+    @functools.cached_property
+    def _is_foreign(self) -> bool:
+        """Whether the template writes calls in a format that none of the dialects has."""
+        if dialect_of(self._source).calls is not HERMES or not self._argument_encoder:
             return False
+        text = self._try_calls(self._argument_encoder, _SIGN)
+        return Call("f", {"a": _SIGN}) not in HERMES.scan(text, {"f": {}})
+
+    def _try_calls(self, encode: Encoder, *values: str) -> str:
+        functions = {
+            f"{i:09}": {"name": "f", "arguments": encode({"a": x})} for i, x in enumerate(values)
+        }
+        calls = [{"id": key, "type": "function", "function": x} for key, x in functions.items()]
+        reply = {"role": "assistant", "content": "a", "tool_calls": calls}
+        self._place_reasoning(reply, HERMES)
+        results = [{"role": "tool", "content": "a", "tool_call_id": key} for key in functions]
+        return self._try([_USER, reply, *results], tools=_tools("f"))
+
+    def _try(self, messages: Messages, **variables: object) -> str:
+        context = {"messages": messages, "tools": None, "add_generation_prompt": True}
+        try:
+            return self._render(context | variables)
+        except RequestError:
+            return ""
+
+
+def _tools(name: str) -> Messages:
+    fields = {"a": {"type": "string", "description": "a"}}
+    parameters = {"type": "object", "properties": fields, "required": ["a"]}
+    function = {"name": name, "description": "a", "parameters": parameters}
+    return [{"type": "function", "function": function}]
 
 
 def _dump(value: object) -> str:
@@ -131,7 +171,7 @@ def _dump(value: object) -> str:
 
 def _with_instructions(messages: Messages, tools: Messages, form: CallFormat) -> Messages:
     text = _INSTRUCTIONS.format(
-        tools="\n".join(_dump(tool.get("function", tool)) for tool in tools),
+        tools="\n".join(_dump(tool["function"]) for tool in tools),
         example=form.write([Call("tool_name", {"argument_name": "value"})]),
     )
     first, *rest = messages

@@ -9,8 +9,9 @@ from urllib.parse import quote
 
 from prism.errors import RequestError
 from prism.text.grammar import Rules
-from prism.text.notation import Cursor, whole_value
-from prism.text.tools import NAME, Schema, Toolbox
+from prism.text.notation import KEY, Cursor, whole_value
+from prism.text.schemas import Schema
+from prism.text.tools import NAME, Toolbox
 
 # Lets a tool's schema lie within another, with its own references intact.
 _ROOT = "https://prism.invalid/tool"
@@ -62,7 +63,7 @@ class Pairs:
         while not cursor.skip(self.end):
             cursor.expect(self.separator if arguments else "")
             cursor.expect(self.before)
-            key = cursor.key()
+            key = cursor.match(KEY)
             cursor.expect(self.between)
             if self.quote == "":
                 text = cursor.until(self.after.strip())
@@ -81,15 +82,17 @@ class Pairs:
         return self.separator.join(pairs) + self.end
 
     def grammar(self, rules: Rules, schema: Schema) -> str:
-        if unknown := schema.keys() - _OBJECT_KEYS - _NOTES:
-            raise RequestError(
-                f"{min(unknown)!r} cannot be enforced at the top of a tool's parameters, "
-                "in the format that this model calls tools in"
-            )
         required = schema.get("required", [])
+        keys = [*(schema.get("properties", {}) | dict.fromkeys(required))]
+        unknown = schema.keys() - _OBJECT_KEYS - _NOTES
+        if unknown := unknown | {key for key in keys if not KEY.fullmatch(key)}:
+            raise RequestError(
+                f"this model's notation for tool calls cannot enforce {min(unknown)!r} "
+                "at the top of a tool's parameters"
+            )
         # From the last argument back: the rest as a whole list, and as what follows another.
         alone = following = rules.text(self.end)
-        for key in reversed({**schema.get("properties", {}), **dict.fromkeys(required)}):
+        for key in reversed(keys):
             name = self.before + key + self.between
             pair = rules.rule(f"{self._value(rules, schema, key)} {following}")
             first, later = (f"{rules.text(x + name)} {pair}" for x in ("", self.separator))
@@ -108,9 +111,8 @@ class Pairs:
             if choices := field.get("enum"):
                 texts = (rules.text(self._written(choice) + self.after) for choice in choices)
                 return rules.rule(" | ".join(texts))
-            return f"{rules.text(self.quote)} {rules.until(self.quote + self.after.rstrip())} " + (
-                rules.text(self.after[len(self.after.rstrip()) :])
-            )
+            end, rest = self.quote + self.after.strip(), self.after[len(self.after.rstrip()) :]
+            return f"{rules.text(self.quote)} {rules.until(end)} {rules.text(rest)}"
         if '"$ref"' in _dump(field):
             pointer = quote(key.replace("~", "~0").replace("/", "~1"))
             root = {**schema, "$id": _ROOT}
@@ -206,7 +208,9 @@ class CallFormat:
         while (start := text.find(opening, cursor.at)) >= 0:
             cursor.at = start + len(opening)
             with suppress(ValueError):
-                yield from (text[done:start], *self.read(cursor, schemas))
+                calls = self.read(cursor, schemas)
+                yield text[done:start]
+                yield from calls
                 done = cursor.at
         yield text[done:]
 
@@ -218,17 +222,16 @@ class CallFormat:
         return self.gap.join(self.opening + text + self.closing for text in texts)
 
     def grammar(self, rules: Rules, tools: Toolbox) -> str:
-        start, separator, end = self.listed or ("", self.closing + self.gap + self.opening, "")
         options = (self.call.grammar(rules, *tool) for tool in tools.callable.items())
-        calls = call = rules.rule(" | ".join(options))
-        if self.single or not tools.parallel:
-            pass
-        elif self.listed:
-            calls = f"{call} ({rules.text(separator)} {call})*"
-        else:
-            group = rules.rule(f"{rules.text(self.opening)} {call} {rules.text(self.closing)}")
+        calls = rules.rule(" | ".join(options))
+        start, separator, end = self.listed or ("", "", "")
+        may_repeat = tools.parallel and not self.single
+        if may_repeat and self.listed:
+            calls = f"{calls} ({rules.text(separator)} {calls})*"
+        group = f"{rules.text(self.opening + start)} {calls} {rules.text(end + self.closing)}"
+        if may_repeat and not self.listed:
             return f"{group} ({rules.text(self.gap)} {group})*"
-        return f"{rules.text(self.opening + start)} {calls} {rules.text(end + self.closing)}"
+        return group
 
 
 def _dump(value: object) -> str:

@@ -10,8 +10,8 @@ from typing import Any
 
 from prism.errors import ModelError, PrismWarning, RequestError
 from prism.gguf import Metadata
-from prism.text.adapting import Adapter
-from prism.text.dialects import Dialect, Thought, dialect_of
+from prism.text.adapting import SWITCHES, Adapter
+from prism.text.dialects import ANALYSIS, Dialect, Thought, dialect_of
 from prism.text.grammar import Grammar
 from prism.text.messages import Message, map_text, normalize
 from prism.text.readers import Stage
@@ -69,7 +69,8 @@ class ChatTemplate:
         source = self._choose_source(has_tools=bool(offered.declared))
         adapter, thought = self._adapters[source], dialect_of(source).thought
         # An answer that could be taken for reasoning comes after some, or there is none.
-        is_ambiguous = thought and answer and answer.may_start_with(thought.opening.strip())
+        opening = thought.opening.strip() if thought and thought is not ANALYSIS else None
+        is_ambiguous = opening and answer and answer.may_start_with(opening)
         if is_ambiguous and reasoning is None:
             reasoning = False
         variables = _reasoning_variables(reasoning) | _checked(variables)
@@ -81,8 +82,8 @@ class ChatTemplate:
         stage = Stage.ANSWERING if continues else Stage.FRESH
         if thought:
             stage = _stage(prompt, shared, thought, continues)
-            has_switch = "enable_thinking" in source and not is_ambiguous
-            if stage is Stage.FRESH and (is_ambiguous or (reasoning is False and not has_switch)):
+            must_skip = reasoning is False and not adapter.switches_reasoning
+            if stage is Stage.FRESH and (is_ambiguous or must_skip):
                 prompt, stage = prompt + thought.opening, Stage.THINKING
             if stage is Stage.THINKING and reasoning is False:
                 prompt, stage = prompt + thought.closing + thought.gap, Stage.THOUGHT
@@ -92,7 +93,7 @@ class ChatTemplate:
         start = max(len(tokens) - len(header), 0)
         if tokens[start:] != header:  # A token lies across the header's start.
             start = max(start - 1, 0)
-        dialect = Dialect(thought, adapter.calls(bool(offered.declared)))
+        dialect = Dialect(thought, adapter.calls(offered))
         return Turn(self._tokenizer, tokens, start, dialect, stage, offered, answer)
 
     def encode(
@@ -156,10 +157,9 @@ class ChatTemplate:
 def _run(tokenizer: Tokenizer, source: str, context: dict[str, Any]) -> str:
     from prism.text import sandbox  # Jinja is slow to import, and completion never needs it.
 
-    given = {
+    given: dict[str, object] = {
         "bos_token": _spelling(tokenizer, tokenizer.bos),
         "eos_token": _spelling(tokenizer, tokenizer.eos),
-        "xml_tools": context["tools"],  # SmolLM3's name for them.
     }
     if "functools[" in source:  # FireFunction takes two more for granted.
         given["functions"] = json.dumps(context["tools"] or [], ensure_ascii=False, indent=2)
@@ -178,7 +178,7 @@ def _reasoning_variables(reasoning: object) -> dict[str, Any]:
     if reasoning is None:
         return {}
     if isinstance(reasoning, bool):
-        return {"enable_thinking": reasoning, "thinking": reasoning}
+        return dict.fromkeys(SWITCHES, reasoning)
     if isinstance(reasoning, str) and reasoning in _EFFORTS:
         return _reasoning_variables(True) | {"reasoning_effort": reasoning}
     efforts = ", ".join(map(repr, _EFFORTS))

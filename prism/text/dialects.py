@@ -33,7 +33,11 @@ PYTHON_TAG = "<|python_tag|>"
 
 _JSON_LIST = ("[", ", ", "]")
 _XML = Pairs("<parameter=", ">\n", "\n</parameter>\n", end="</function>", quote="")
-_GEMMA = Pairs("", ":", separator=",", end="}", quote=GEMMA_QUOTE)
+GEMMA = CallFormat(
+    "<|tool_call>",
+    Named("call:", "{", Pairs("", ":", separator=",", end="}", quote=GEMMA_QUOTE)),
+    "<tool_call|>",
+)
 _LFM2 = CallFormat(
     "<|tool_call_start|>",
     Named("", "(", Pairs("", "=", separator=", ", end=")")),
@@ -55,7 +59,7 @@ _CALLS = {
     ("<tool_call>", "<parameter="): CallFormat(
         "<tool_call>\n", Named("<function=", ">\n", _XML), "\n</tool_call>", gap="\n"
     ),
-    ("<|tool_call>",): CallFormat("<|tool_call>", Named("call:", "{", _GEMMA), "<tool_call|>"),
+    ("<|tool_call>",): GEMMA,
     ("<|tool_call_start|>",): _LFM2,
     ("List of tools: ",): _LFM2,
     ("[CALL_ID]",): CallFormat("[TOOL_CALLS]", Named("", "[ARGS]", Json(), id_mark="[CALL_ID]")),

@@ -3,11 +3,11 @@
 import functools
 import json
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from prism.errors import RequestError
+from prism.text.schemas import read_schema
 from prism.text.tokenizer import Tokenizer
 
 # One line, spaced as `json.dumps` does. A model cannot get lost in whitespace, and the text
@@ -48,7 +48,7 @@ def answer_grammar(schema: object, regex: object, grammar: object) -> Grammar | 
     if len(given) > 1:
         raise RequestError(f"give only one of {' and '.join(given)}")
     name = given[0]
-    text = json_text(_schema(schema), name) if name == "schema" else options[name]
+    text = _json(read_schema(schema)) if name == "schema" else options[name]
     if not isinstance(text, str):
         raise RequestError(f"{name} must be text, not {type(text).__name__}")
     if len(text) > _LONGEST:
@@ -56,7 +56,7 @@ def answer_grammar(schema: object, regex: object, grammar: object) -> Grammar | 
     if re.search("[\ud800-\udfff]", text):
         raise RequestError(f"the {name} is not valid Unicode")
     if name == "schema":
-        return Grammar("the schema", f"start: %json {text}")
+        return Grammar("the schema", f"start: {text}")
     if name == "regex":
         from llguidance import regex_to_lark
 
@@ -64,13 +64,6 @@ def answer_grammar(schema: object, regex: object, grammar: object) -> Grammar | 
     text = text.removeprefix("\ufeff").replace("\r\n", "\n")
     is_gbnf = re.search(r"(?m)^[ \t]*[\w-]+[ \t]*::=", text)
     return Grammar("the grammar", _from_gbnf(text) if is_gbnf else text)
-
-
-def json_text(value: object, name: str) -> str:
-    try:
-        return json.dumps(value, allow_nan=False, default=_plain)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise RequestError(f"{name} must hold only JSON data: {error}") from None
 
 
 class Rules:
@@ -99,36 +92,15 @@ class Rules:
         return f"{body} {self.text(end.removeprefix(first))}"
 
     def json(self, schema: object) -> str:
-        return self.rule(f"%json {json_text(_schema(schema), 'a schema')}")
+        return self.rule(_json(schema))
 
     def lark(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
 
 
-def _schema(schema: Any) -> dict[str, Any]:
-    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
-        try:
-            schema = schema.model_json_schema()
-        except Exception as error:  # Pydantic's own, which is not imported here.
-            raise RequestError(f"{schema.__name__} has no JSON Schema: {error}") from None
-    elif isinstance(schema, str):
-        try:
-            schema = json.loads(schema.removeprefix("\ufeff"))
-        except (ValueError, RecursionError) as error:
-            raise RequestError(f"the schema is not valid JSON: {error}") from None
-    if schema is True:
-        schema = {}
-    if not isinstance(schema, Mapping):
-        raise RequestError(
-            f"schema must be a JSON Schema object or a Pydantic class, not {schema!r:.40}"
-        )
-    return {**schema, "x-guidance": _JSON_STYLE}
-
-
-def _plain(value: object) -> dict[object, object]:
-    if isinstance(value, Mapping):
-        return dict(value)
-    raise TypeError(f"it has a {type(value).__name__}")
+def _json(schema: object) -> str:
+    fields = schema if isinstance(schema, dict) else {"allOf": [schema]}
+    return "%json " + json.dumps(fields | {"x-guidance": _JSON_STYLE})
 
 
 def _quoted(text: str) -> str:

@@ -11,7 +11,8 @@ _DEEPEST = 64
 _BLANK = re.compile(r"\s*")
 _SCALAR = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?|true|false|null")
 _STRING = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""", re.DOTALL)
-_KEY = re.compile(r"[^\s:=,(){}\[\]<>\"']+(?: [^\s:=,(){}\[\]<>\"']+)*+")
+# A name without quotes.
+KEY = re.compile(r"[^\s:=,(){}\[\]<>\"']+(?: [^\s:=,(){}\[\]<>\"']+)*+")
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 # What a Python string may hold and a JSON string may not.
 _NOT_JSON = re.compile(r"""(\\["\\/bfnrtu])|\\'|\\|\"""")
@@ -52,10 +53,6 @@ class Cursor:
         self.at = stop + len(end)
         return self.text[start:stop]
 
-    def key(self) -> str:
-        """A name without quotes."""
-        return self.match(_KEY)
-
     def value(self, loose: bool = False, depth: int = 0) -> Any:
         """A JSON value. A `loose` one may have Python's literals, Gemma's quotes and bare keys."""
         if depth > _DEEPEST:
@@ -67,7 +64,7 @@ class Cursor:
                 key = self._string(loose)
                 if key is None and not loose:
                     raise ValueError("expected a key")
-                key = self.key() if key is None else key
+                key = self.match(KEY) if key is None else key
                 self.expect(":")
                 fields[key] = self.value(loose, depth + 1)
             return fields

@@ -199,7 +199,7 @@ def read_tagged(layout: Layout, text: Incoming, out: Outgoing) -> Waiting[None]:
     thought, blank = layout.thought, ""
     thinks = layout.stage is Stage.THINKING
     if thought and not thinks and layout.stage is not Stage.ANSWERING:
-        blank = yield from text.blank()
+        blank = "" if layout.verbatim else (yield from text.blank())
         thinks = yield from text.skip(thought.opening.strip())
     if thought and thinks:
         yield from text.pour(out.reason, thought.closing)
@@ -237,7 +237,8 @@ def _read_calls_or_text(layout: Layout, text: Incoming, out: Outgoing) -> Waitin
         yield from text.skip(PYTHON_TAG)
     if (yield from text.starts(form.opening.strip() or "{")):
         reply, _ = yield from text.take()
-        cursor, calls = Cursor(reply), []
+        cursor = Cursor(reply)
+        calls: list[Call] = []
         with suppress(ValueError):
             while cursor.skip(form.opening) and (form.opening or not calls):
                 calls += form.read(cursor, schemas)

@@ -42,6 +42,9 @@ _SLACK = 64
 _VARIABLE_WIDTH = re.compile(r"%[-+ #\d.]*+\*|\{[^{}]*+\{")
 # Jinja adds these to the keywords of a call, for its own use.
 _SCOPES = ("_loop_vars", "_block_vars")
+# Kimi's templates keep a queue in a namespace. A list that changed would escape its measure.
+_APPEND = re.compile(r"set _ = (\w+\.\w+)\.append\((\w+)\)")
+_POP = re.compile(r"set (\w+) = (\w+\.\w+)\.pop\(0\)")
 
 _budget: ContextVar[Budget] = ContextVar("budget")
 
@@ -68,7 +71,7 @@ def _compile(source: str) -> Template:
         raise ModelError(f"the chat template is longer than {_LONGEST_SOURCE} characters")
     environment = _Environment()
     try:
-        tree = _Meter().visit(environment.parse(source))
+        tree = _Meter().visit(environment.parse(_without_mutation(source)))
         return environment.from_string(tree.set_environment(environment))
     except TemplateSyntaxError as error:
         raise ModelError(
@@ -76,6 +79,11 @@ def _compile(source: str) -> Template:
         ) from None
     except (SyntaxError, ValueError, RecursionError) as error:  # Python's own limits.
         raise ModelError(f"the chat template does not compile: {error}") from None
+
+
+def _without_mutation(source: str) -> str:
+    source = _APPEND.sub(r"set \1 = \1 + [\2]", source)
+    return _POP.sub(r"set \1 = \2[0] %}{% set \2 = \2[1:]", source)
 
 
 class _Environment(ImmutableSandboxedEnvironment):

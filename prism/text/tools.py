@@ -1,18 +1,14 @@
 """The tools that a request offers, and how free the model is to call them."""
 
-import json
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from prism.errors import RequestError
-from prism.text.grammar import json_text
 from prism.text.messages import objects
+from prism.text.schemas import Schema, json_data, read_schema
 
 NAME = re.compile(r"[\w./:-]+")
-
-Schema = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -27,7 +23,7 @@ class Toolbox:
 
 def toolbox(tools: object, choice: Any, parallel: object) -> Toolbox:
     """Check the options `tools`, `tool_choice` and `parallel_tool_calls`."""
-    declared = json.loads(json_text(objects([] if tools is None else tools, "tools"), "tools"))
+    declared = json_data(objects([] if tools is None else tools, "tools"), "tools")
     schemas: dict[str, Schema] = {}
     for index, tool in enumerate(declared):
         try:
@@ -71,10 +67,8 @@ def _function(tool: dict[str, Any]) -> tuple[str, Schema]:
             raise RequestError(f"{key} must be {'an object' if empty else 'text'}")
     schema = function["parameters"]
     fields, required = schema.get("properties", {}), schema.get("required", [])
-    if schema.get("type", "object") != "object" or not isinstance(fields, Mapping):
+    if schema.get("type", "object") != "object" or not isinstance(fields, dict):
         raise RequestError("parameters must be the JSON Schema of an object")
     if not (isinstance(required, list) and all(isinstance(key, str) for key in required)):
         raise RequestError("the parameters' 'required' must be a list of names")
-    # A function takes only the arguments that it lists, unless it says otherwise.
-    closed = {"additionalProperties": False} if {*required} <= fields.keys() else {}
-    return name, {"type": "object", **(closed if "properties" in schema else {}), **schema}
+    return name, read_schema({"type": "object", **schema})

@@ -11,6 +11,8 @@ from prism.text.readers import Layout, Outgoing, ScriptReader, Stage, read_chann
 from prism.text.tokenizer import Tokenizer
 from prism.text.tools import Toolbox
 
+_BLANKS = [chr(code) for code in range(0x3001) if chr(code).isspace()]
+
 
 class Turn:
     tokens: list[int]
@@ -33,30 +35,30 @@ class Turn:
         self._tokenizer = tokenizer
         if answer is None and not tools.required:
             # Some models reason although their templates show no sign of it.
-            thought, padded = dialect.thought or THINK, stage is Stage.THOUGHT
-            self._layout = Layout(stage, thought, dialect.calls, tools, False, padded)
+            marks, padded = dialect.thought or THINK, stage is Stage.THOUGHT
+            self._layout = Layout(stage, marks, dialect.calls, tools, False, padded)
             return
         answer = None if tools.required else answer
         thought = dialect.thought if stage in (Stage.FRESH, Stage.THINKING) else None
-        padded = dialect.calls is not HARMONY and stage is not Stage.ANSWERING
-        padded = padded and bool(dialect.thought or tokenizer.adds_space)
-        padded = padded and not (answer and answer.may_start_with(*_BLANKS))
+        # A model is used to a blank line after reasoning, and to SentencePiece's first space.
+        padded = (
+            bool(dialect.thought or tokenizer.adds_space)
+            and dialect.calls is not HARMONY
+            and stage is not Stage.ANSWERING
+            and not (answer and answer.may_start_with(*_BLANKS))
+        )
         self._layout = Layout(stage, thought, dialect.calls, tools, answer is not None, padded)
         self.grammar = _grammar(Rules(tokenizer), self._layout, answer)
 
     def reader(self, stops: Sequence[str]) -> Reader:
         layout = self._layout
-        marks = f"{layout.thought}"
-        if layout.tools.callable:
-            marks += f"{layout.calls} {PYTHON_TAG}"
+        # Any control token that the declarations spell has to reach the script.
+        marks = repr((layout.thought, layout.tools.callable and (layout.calls, PYTHON_TAG)))
         keeps_space = self.grammar is not None or layout.stage is Stage.ANSWERING
         decoder = self._tokenizer.decoder(continuation=keeps_space, marks=marks)
         script = read_channels if layout.calls is HARMONY else read_tagged
         outgoing = Outgoing(stops, layout.tools, salt=array("q", self.tokens).tobytes())
         return ScriptReader(decoder, functools.partial(script, layout), outgoing)
-
-
-_BLANKS = [chr(code) for code in range(0x3001) if chr(code).isspace()]
 
 
 def _grammar(rules: Rules, layout: Layout, answer: Grammar | None) -> Grammar:
