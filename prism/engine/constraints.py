@@ -1,6 +1,7 @@
 """Keep a reply within a grammar, by ruling out tokens before each is sampled."""
 
 import functools
+import re
 import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ import numpy as np
 from prism.errors import RequestError
 from prism.formats.fields import Floats
 from prism.text import Grammar, Tokenizer
+from prism.text.grammar import LARK
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
 # For each byte of a mask, the most that its eight tokens' logits may be.
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 _CEILINGS = np.where(_BITS, np.inf, -np.inf).astype(np.float32)
+# A recursive GBNF grammar parses every character of every token, which the default forbids.
+_ITEMS_PER_TOKEN = 5_000_000
 
 
 class Constraint:
@@ -24,6 +28,7 @@ class Constraint:
 
     def __init__(self, matcher: "LLMatcher", subject: str) -> None:
         self._matcher, self._subject = matcher, subject
+        self._matcher.compute_bitmask()  # Refuses a grammar that no text can start.
         self._check()
 
     def mask(self, logits: Floats) -> None:
@@ -43,7 +48,8 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise RequestError(f"{self._subject} cannot be used: {self._matcher.get_error()}")
+            cause = _tidied(self._matcher.get_error(), self._subject.startswith(LARK))
+            raise RequestError(f"{self._subject} cannot be used: {cause}")
 
 
 class Grammars:
@@ -58,7 +64,7 @@ class Grammars:
 
         with self._lock:
             index = self._index
-        limits = LLParserLimits(verbose_errors=False)
+        limits = LLParserLimits(step_max_items=_ITEMS_PER_TOKEN, verbose_errors=False)
         matcher = LLMatcher(index, grammar.serialized(), log_level=0, limits=limits)
         return Constraint(matcher, grammar.subject)
 
@@ -97,3 +103,11 @@ class _Speller:
                 return tokens
         # The tokenizer normalises this text, or merges it with the lead.
         return [self._bytes[byte] for byte in data if byte in self._bytes]
+
+
+def _tidied(error: str, keeps_line: bool) -> str:
+    """llguidance's message on one line, without the Lark that it quotes."""
+    error = re.sub(r"(?m)^( +\d+ \|.*| +\^+|<non-verbose/>)$|\. Enable '.*", "", error)
+    error = re.sub(r"^(?:at )?(\d+)\(\d+\): ", r"line \1: " if keeps_line else "", error)
+    error = error.replace("NoExtensionBias", "no text that this model can write matches it")
+    return " ".join(error.removeprefix("failed to compile JSON schema: ").split())[:400]

@@ -5,17 +5,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
-from urllib.parse import quote
 
 from prism.errors import RequestError
 from prism.text.grammar import Rules
 from prism.text.notation import KEY, Cursor, whole_value
-from prism.text.schemas import Schema
+from prism.text.schemas import NOTES, Schema, field_of, relocated
 from prism.text.tools import NAME, Toolbox
 
-# Lets a tool's schema lie within another, with its own references intact.
-_ROOT = "https://prism.invalid/tool"
-_NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
 _OBJECT_KEYS = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
 _JSON_TYPES = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
 
@@ -69,7 +65,7 @@ class Pairs:
                 text = cursor.until(self.after.strip())
                 if self.after.startswith("\n"):
                     text = text.removeprefix("\n").removesuffix("\n")
-                arguments[key] = _typed(text, schema.get("properties", {}).get(key))
+                arguments[key] = _typed(text, field_of(schema, key))
             else:
                 arguments[key] = cursor.value(loose=True)
         return arguments
@@ -84,7 +80,7 @@ class Pairs:
     def grammar(self, rules: Rules, schema: Schema) -> str:
         required = schema.get("required", [])
         keys = [*(schema.get("properties", {}) | dict.fromkeys(required))]
-        unknown = schema.keys() - _OBJECT_KEYS - _NOTES
+        unknown = schema.keys() - _OBJECT_KEYS - NOTES
         if unknown := unknown | {key for key in keys if not KEY.fullmatch(key)}:
             raise RequestError(
                 f"this model's notation for tool calls cannot enforce {min(unknown)!r} "
@@ -106,7 +102,7 @@ class Pairs:
         return _dump(value)
 
     def _value(self, rules: Rules, schema: Schema, key: str) -> str:
-        field = schema.get("properties", {}).get(key, {})
+        field = field_of(schema, key)
         if self.quote is not None and _is_plain_string(field):
             if choices := field.get("enum"):
                 texts = (rules.text(self._written(choice) + self.after) for choice in choices)
@@ -114,9 +110,9 @@ class Pairs:
             end, rest = self.quote + self.after.strip(), self.after[len(self.after.rstrip()) :]
             return f"{rules.text(self.quote)} {rules.until(end)} {rules.text(rest)}"
         if '"$ref"' in _dump(field):
-            pointer = quote(key.replace("~", "~0").replace("/", "~1"))
-            root = {**schema, "$id": _ROOT}
-            field = {"$ref": f"{_ROOT}#/properties/{pointer}", "$defs": {"root": root}}
+            # The whole schema comes along for the references to point into.
+            defined = relocated(schema | {"allOf": [field]}, "#/$defs/root")
+            field = {"allOf": defined.pop("allOf"), "$defs": {"root": defined}}
         return f"{rules.json(field)} {rules.text(self.after)}"
 
 
@@ -170,7 +166,7 @@ class Envelope:
         return _dump({"name": call.name, self.key: call.arguments})
 
     def grammar(self, rules: Rules, name: str, schema: Schema) -> str:
-        fields = {"name": {"const": name}, self.key: {**schema, "$id": _ROOT}}
+        fields = {"name": {"const": name}, self.key: relocated(schema, f"#/properties/{self.key}")}
         closed = {"required": [*fields], "additionalProperties": False}
         return rules.json({"type": "object", "properties": fields, **closed})
 
@@ -240,7 +236,7 @@ def _dump(value: object) -> str:
 
 def _is_plain_string(field: object) -> bool:
     """Whether a schema asks for any string, or for one of a list."""
-    if not isinstance(field, dict) or field.keys() - _NOTES - {"type", "enum"}:
+    if not isinstance(field, dict) or field.keys() - NOTES - {"type", "enum"}:
         return False
     choices = field.get("enum", [""])
     is_list = isinstance(choices, list) and choices and all(isinstance(x, str) for x in choices)

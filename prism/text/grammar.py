@@ -15,6 +15,9 @@ from prism.text.tokenizer import Tokenizer
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LONGEST = 1 << 20
 
+LARK = "the Lark grammar"
+"""The subject of the only grammar whose lines the caller wrote."""
+
 
 @dataclass(frozen=True)
 class Grammar:
@@ -62,8 +65,11 @@ def answer_grammar(schema: object, regex: object, grammar: object) -> Grammar | 
 
         return Grammar("the regex", f"start: /{regex_to_lark(text)}/" if text else 'start: ""')
     text = text.removeprefix("\ufeff").replace("\r\n", "\n")
-    is_gbnf = re.search(r"(?m)^[ \t]*[\w-]+[ \t]*::=", text)
-    return Grammar("the grammar", _from_gbnf(text) if is_gbnf else text)
+    if re.search(r"(?m)^[ \t]*[\w-]+[ \t]*::=", text):
+        from prism.text.gbnf import to_lark
+
+        return Grammar("the GBNF grammar", to_lark(text))
+    return Grammar(LARK, text)
 
 
 class Rules:
@@ -105,35 +111,6 @@ def _json(schema: object) -> str:
 
 def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
-
-
-def _from_gbnf(text: str) -> str:
-    from llguidance import gbnf_to_lark as gbnf
-
-    try:
-        # The converter drops an escape's leading zeros, which Lark needs.
-        text = re.sub(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)", _character, text)
-        rules = gbnf.GrammarParser().parse(text)
-        nodes: list[gbnf.ASTNode] = [*rules.values()]
-        for node in nodes:
-            nodes += node.children()
-            if isinstance(node, gbnf.RegexNode) and node.rx == ".":
-                node.rx = "(?s:.)"
-        if root := rules.get("root"):
-            # One step down, a grammar without recursion becomes one regex, which is exact and fast.
-            rules["whole-text"] = gbnf.RuleNode("whole-text", root.alternatives, "")
-            root.alternatives = gbnf.RuleRefNode("whole-text")
-        gbnf.resolve(rules)
-        return "\n".join(map(str, rules.values()))
-    except Exception as error:  # The converter raises plain exceptions.
-        raise RequestError(f"the grammar is not valid GBNF: {error}") from None
-
-
-def _character(escape: re.Match[str]) -> str:
-    if not (digits := escape[1] or escape[2]):
-        return escape[0]
-    code = int(digits, 16)
-    return f"\\x{code:02x}" if code < 0x80 else chr(code)
 
 
 @functools.cache

@@ -8,8 +8,11 @@ from prism.errors import RequestError
 
 Schema = dict[str, Any]
 
+NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
+"""Keywords that constrain nothing."""
+
 _TABLES = ("properties", "patternProperties", "$defs", "definitions")
-_CHILDREN = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf")
+_CHILDREN = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 _OPENERS = {"additionalProperties", "patternProperties", "minProperties"}
 
 
@@ -41,6 +44,25 @@ def read_schema(schema: Any) -> Schema:
     copy: Schema = json_data({} if schema is True else schema, "the schema")
     _close(list(_subschemas(copy)))
     return copy
+
+
+def relocated(schema: Schema, pointer: str) -> Schema:
+    """A copy whose references still hold when it lies at `pointer` within another schema."""
+    copy: Schema = json_data(schema, "a schema")
+    for node in _subschemas(copy):
+        node.pop("$id", None)
+        if isinstance(target := node.get("$ref"), str) and target.partition("/")[0] == "#":
+            node["$ref"] = pointer + target[1:]
+    return copy
+
+
+def field_of(schema: Schema, key: str) -> Any:
+    """The schema of one property. A mere reference, as Pydantic makes to an enum, is followed."""
+    field = schema.get("properties", {}).get(key, {})
+    match field, schema:
+        case {"$ref": str(target), **rest}, {"$defs": dict(named)} if rest.keys() <= NOTES:
+            return named.get(target.removeprefix("#/$defs/"), field)
+    return field
 
 
 def _close(nodes: list[Schema]) -> None:
