@@ -62,10 +62,7 @@ class Pairs:
             key = cursor.match(KEY)
             cursor.expect(self.between)
             if self.quote == "":
-                text = cursor.until(self.after.strip())
-                if self.after.startswith("\n"):
-                    text = text.removeprefix("\n").removesuffix("\n")
-                arguments[key] = _typed(text, field_of(schema, key))
+                arguments[key] = self._read_bare(cursor, field_of(schema, key))
             else:
                 arguments[key] = cursor.value(loose=True)
         return arguments
@@ -90,19 +87,32 @@ class Pairs:
         alone = following = rules.text(self.end)
         for key in reversed(keys):
             name = self.before + key + self.between
-            pair = rules.rule(f"{self._value(rules, schema, key)} {following}")
+            pair = rules.rule(f"{self._value(rules, schema, field_of(schema, key))} {following}")
             first, later = (f"{rules.text(x + name)} {pair}" for x in ("", self.separator))
             alone = rules.rule(first if key in required else f"{first} | {alone}")
             following = rules.rule(later if key in required else f"{later} | {following}")
         return alone
+
+    def _read_bare(self, cursor: Cursor, field: object) -> Any:
+        start, types = cursor.at, _types(field)
+        if not _is_plain_string(field):
+            with suppress(ValueError):
+                value = cursor.value(loose=True)
+                cursor.expect(self.after)
+                if "string" not in types or _JSON_TYPES.get(type(value), "number") in types:
+                    return value
+        cursor.at = start
+        return cursor.until(self.after.strip()).removeprefix("\n").removesuffix("\n")
 
     def _written(self, value: object) -> str:
         if isinstance(value, str) and self.quote is not None:
             return self.quote + value + self.quote
         return _dump(value)
 
-    def _value(self, rules: Rules, schema: Schema, key: str) -> str:
-        field = field_of(schema, key)
+    def _value(self, rules: Rules, schema: Schema, field: Any) -> str:
+        match field:
+            case {"anyOf": [some, {"type": "null"} as none], **notes} if notes.keys() <= NOTES:
+                return rules.rule(" | ".join(self._value(rules, schema, x) for x in (some, none)))
         if self.quote is not None and _is_plain_string(field):
             if choices := field.get("enum"):
                 texts = (rules.text(self._written(choice) + self.after) for choice in choices)
@@ -255,13 +265,3 @@ def _types(field: Any) -> set[str]:
         case {"enum": list(values)}:
             return {_JSON_TYPES.get(type(value), "number") for value in values}
     return set()
-
-
-def _typed(text: str, field: object) -> Any:
-    """The value of an argument that is written without quotes if it is a string."""
-    if not _is_plain_string(field):
-        with suppress(ValueError):
-            value, types = whole_value(text, loose=True), _types(field)
-            if "string" not in types or _JSON_TYPES.get(type(value), "number") in types:
-                return value
-    return text
