@@ -5,7 +5,6 @@ What a template can show is found by trying it. What it cannot show goes into me
 
 import functools
 import itertools
-import json
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 from prism.errors import PrismWarning, RequestError
 from prism.text.calls import Call, CallFormat
 from prism.text.dialects import GEMMA, HARMONY, HERMES, dialect_of
+from prism.text.notation import dump
 from prism.text.tools import Toolbox
 
 Fields = dict[str, Any]
@@ -125,7 +125,7 @@ class Adapter:
     @functools.cached_property
     def _argument_encoder(self) -> Encoder | None:
         """What the template wants a call's arguments as, if it shows calls at all."""
-        encoders: list[Encoder] = [dict, _dump]
+        encoders: list[Encoder] = [dict, dump]
         return next((x for x in encoders if _SIGN in self._try_calls(x, _SIGN)), None)
 
     @functools.cached_property
@@ -165,13 +165,9 @@ def _tools(name: str) -> Messages:
     return [{"type": "function", "function": function}]
 
 
-def _dump(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
 def _with_instructions(messages: Messages, tools: Messages, form: CallFormat) -> Messages:
     text = _INSTRUCTIONS.format(
-        tools="\n".join(_dump(tool["function"]) for tool in tools),
+        tools="\n".join(dump(tool["function"]) for tool in tools),
         example=form.write([Call("tool_name", {"argument_name": "value"})]),
     )
     first, *rest = messages

@@ -14,7 +14,7 @@ from prism.text.adapting import SWITCHES, Adapter
 from prism.text.dialects import ANALYSIS, Dialect, Thought, dialect_of
 from prism.text.grammar import Grammar
 from prism.text.messages import Message, map_text, normalize
-from prism.text.readers import Stage
+from prism.text.scripts import Stage
 from prism.text.tokenizer import Tokenizer
 from prism.text.tools import toolbox
 from prism.text.turn import Turn

@@ -3,7 +3,8 @@
 import functools
 from typing import NamedTuple
 
-from prism.text.calls import CallFormat, Envelope, Json, Named, Pairs
+from prism.text.arguments import Json, Pairs
+from prism.text.calls import CallFormat, Envelope, Named
 from prism.text.notation import GEMMA_QUOTE
 
 

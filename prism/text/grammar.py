@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from prism.errors import RequestError
+from prism.text.notation import dump
 from prism.text.schemas import read_schema
 from prism.text.tokenizer import Tokenizer
 
@@ -87,14 +88,14 @@ class Rules:
     def text(self, text: str) -> str:
         """Exactly `text`, in which a control token's spelling stands for that token."""
         parts = self._tokenizer.split_controls(text)
-        return " ".join(f"<[{x}]>" if isinstance(x, int) else _quoted(x) for x in parts) or '""'
+        return " ".join(f"<[{x}]>" if isinstance(x, int) else dump(x) for x in parts) or '""'
 
     def until(self, end: str) -> str:
         """Any text, and then the first `end`."""
         first = next(self._tokenizer.split_controls(end))
         if isinstance(first, int):
             return self.rule(f"/(?s:.*)/ {self.text(end)}")
-        body = self.rule(f"/(?s:.*)/ {_quoted(first)}", "[lazy]")
+        body = self.rule(f"/(?s:.*)/ {dump(first)}", "[lazy]")
         return f"{body} {self.text(end.removeprefix(first))}"
 
     def json(self, schema: object) -> str:
@@ -107,10 +108,6 @@ class Rules:
 def _json(schema: object) -> str:
     fields = schema if isinstance(schema, dict) else {"allOf": [schema]}
     return "%json " + json.dumps(fields | {"x-guidance": _JSON_STYLE})
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
 
 
 @functools.cache

@@ -109,3 +109,8 @@ def whole_value(text: str, loose: bool = False) -> Any:
     if text[cursor.at :].strip():
         raise ValueError("text follows the value")
     return value
+
+
+def dump(value: object) -> str:
+    """JSON as a model writes it."""
+    return json.dumps(value, ensure_ascii=False)

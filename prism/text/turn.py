@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from prism.text.dialects import FINAL, HARMONY, PYTHON_TAG, THINK, Dialect
 from prism.text.fragments import Reader
 from prism.text.grammar import Grammar, Rules
-from prism.text.readers import Layout, Outgoing, ScriptReader, Stage, read_channels, read_tagged
+from prism.text.readers import Outgoing, ScriptReader
+from prism.text.scripts import Layout, Stage, read_channels, read_tagged
 from prism.text.tokenizer import Tokenizer
 from prism.text.tools import Toolbox
 
