@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -135,7 +136,9 @@ class ChatTemplate:
             history = ""
         if prompt.startswith(history):
             return prompt, len(history)
-        return prompt, len(os.path.commonprefix([prompt, history]))  # noqa: RUF071
+        # Some templates put an end token in the header's place, and the two may start alike.
+        common = os.path.commonprefix([prompt, history])  # noqa: RUF071
+        return prompt, len(re.sub(r"<[^\s<>]*+\Z", "", common))
 
     def _encode(self, prompt: str) -> list[int]:
         tokenizer = self._tokenizer

@@ -39,6 +39,14 @@ def test_templates_render_as_on_hugging_face(source, expected):
     assert render(source, {"data": {"b": "é<'", "a": 1}}) == expected
 
 
+def test_a_namespace_can_hold_a_queue():
+    source = (
+        "{% set ns = namespace(ids=[]) %}{% for i in 'ab' %}{% set _ = ns.ids.append(i) %}"
+        "{% endfor %}{% for _ in 'ab' %}{% set i = ns.ids.pop(0) %}{{ i }}{% endfor %}{{ ns.ids }}"
+    )
+    assert render(source, {}) == "ab[]"
+
+
 def test_the_date_is_available():
     assert re.fullmatch(r"\d{4}-\d\d", render("{{ strftime_now('%Y-%m') }}", {}))
 

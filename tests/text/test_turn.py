@@ -144,6 +144,11 @@ def test_the_next_turn_shares_all_before_the_header(speaker, source):
     assert shared.count("<|im_start|>") == 1
 
 
+def test_the_header_is_found_where_a_template_has_an_end_token_in_its_place():
+    turn = SPEAKER.turn("Hi{{ '<|im_start|>' if add_generation_prompt else eos_token }}")
+    assert turn.tokens[: turn.reply_start] == list(b"Hi")
+
+
 def test_a_template_that_ignores_tools_gets_them_as_text():
     prompt = SPEAKER.prompt(CHATML, HISTORY, tools=TOOLS)
     system, _, calls, results, _ = prompt.split("<|im_end|>\n")
