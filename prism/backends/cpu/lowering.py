@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 
 from prism.backends.cpu import operands
 from prism.backends.cpu.assembler import Assembler
@@ -11,6 +12,7 @@ from prism.backends.cpu.operands import (
     BLOCK,
     CHUNK,
     CONVOLVE_STRIP,
+    HEADER,
     PANEL,
     RECUR_STRIP,
     SPARE_ROWS,
@@ -220,18 +222,19 @@ def _attention(
 ) -> None:
     query, key, value, step = named["x"], named["key"], named["value"], code.step
     (tokens, query_heads, _), kv_heads = query.shape, key.shape[1]
+    row_bytes = 4 * round_up(max(key.width, value.width), 32)
+    emit = partial(code.emit, node, parts=kv_heads, choices=(op.bits,))
     if op.layer not in code.layers:
         heads = code.layers[op.layer] = step.add_layer(op, kv_heads, key.width, value.width)
         store = operands.Store(step.block_count, step.blocks, heads, code.at(key), code.at(value))
-        scratch = 2 * round_up(max(key.width, value.width), 32)
-        code.emit(node, "pages.remember", store, store.units, parts=kv_heads, scratch=scratch)
+        emit("pages.remember", store, store.units, scratch=row_bytes)
     heads = code.layers[op.layer]
-    if heads[:4] != (kv_heads, op.window, key.width, value.width):
+    if heads[:5] != (kv_heads, op.window, op.bits, key.width, value.width):
         raise GraphError(
             f"layer {op.layer}'s keys and values are shared by a layer of another shape"
         )
 
-    summary_bytes = 64 + heads.value_stride
+    summary_bytes = HEADER + heads.value_stride
     record = operands.Attend(
         units=step.parts,
         splits=step.splits,
@@ -243,16 +246,16 @@ def _attention(
         causal=op.causal,
         sinks=code.at(named.get("sinks")),
         query=code.at(query),
-        query_stride=64 + 2 * round_up(key.width, 32),
+        query_stride=HEADER + 2 * round_up(key.width, 32),
         summary_bytes=summary_bytes,
         # Layers can share these, since each one's attention waits for the last one's result.
         summaries=code.buffer("summaries", SUMMARY_SLOTS * query_heads * summary_bytes),
         arrivals=code.buffer("counters", 64 * tokens * kv_heads),
         finish=finish,
     )
-    scratch = ATTENTION_ROWS * (4 * CHUNK + summary_bytes)
+    scratch = ATTENTION_ROWS * (4 * CHUNK + summary_bytes) + row_bytes
     scratch += BLOCK * record.group * (summary_bytes + record.query_stride)
-    code.emit(node, "attention.attend", record, record.units, parts=kv_heads, scratch=scratch)
+    emit("attention.attend", record, record.units, scratch=scratch)
 
 
 def _convolve(code: Assembler, node: Node, named: Named, finish: operands.Finish) -> None:

@@ -23,6 +23,8 @@ CHUNK = 256
 """Keys that share one softmax. Chunks start at multiples of this position."""
 ATTENTION_ROWS = 6
 """Queries in a tile."""
+HEADER = 64
+"""Bytes before the vector of an attention query, summary or running total."""
 CONVOLVE_STRIP, RECUR_STRIP = 256, 64
 """Channels, and values of a head, that one item takes through a span."""
 
@@ -241,10 +243,11 @@ class Heads(NamedTuple):
 
     kv_heads: int
     window: int
+    bits: int
     key_width: int
     value_width: int
     value_stride: int
-    """Bytes of one pair of positions' values."""
+    """Bytes of one value as 32-bit numbers, or of a pair of positions' values at 16 bits."""
     start: int
     head_bytes: int
     key_scales: int

@@ -54,17 +54,19 @@ class Step:
     def add_layer(
         self, op: ops.Attention, kv_heads: int, key_width: int, value_width: int
     ) -> Heads:
-        key_bytes, value_stride = PAGE * 2 * round_up(key_width, 2), 4 * round_up(value_width, 16)
+        dimension_bytes, padded = PAGE * op.bits // 8, round_up(value_width, 16)
+        key_bytes = dimension_bytes * round_up(key_width, 2)
         values = key_bytes + 2 * 4 * PAGE
-        head_bytes = values + PAGE // 2 * value_stride
+        head_bytes = values + dimension_bytes * padded
         self._fewest_heads = min(self._fewest_heads, kv_heads)
         self._window, self._whole = max(self._window, op.window), self._whole or not op.causal
         return Heads(
             kv_heads,
             op.window,
+            op.bits,
             key_width,
             value_width,
-            value_stride,
+            value_stride=4 * padded,
             start=self.reserve(Store.WINDOW if op.window else Store.FULL, kv_heads * head_bytes),
             head_bytes=head_bytes,
             key_scales=key_bytes,

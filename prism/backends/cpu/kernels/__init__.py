@@ -5,3 +5,7 @@ that returns a Python function of 64-bit integers. Numba compiles one whose para
 one whose parameters are `Value` is staged throughout. Shapes and addresses arrive at run time, and
 nothing here checks a bound, allocates or raises.
 """
+
+from collections.abc import Callable
+
+Kernel = Callable[..., None]

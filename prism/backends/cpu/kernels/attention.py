@@ -1,4 +1,4 @@
-"""Causal attention on the 16-bit integers of `pages`.
+"""Causal attention on the integers of `pages`.
 
 A query and one chunk of keys give a summary: a peak score, a sum of weights, and the weighted sum
 of values. Summaries fold in the order of their chunks, whichever thread made them.
@@ -7,11 +7,13 @@ of values. Summaries fold in the order of their chunks, whichever thread made th
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
-from prism.backends.cpu.kernels import simd
+from prism.backends.cpu.kernels import Kernel, simd
 from prism.backends.cpu.kernels.atomics import atomic_add, atomic_swap
 from prism.backends.cpu.kernels.bridge import (
     inlined,
+    integer_type,
     load_integer,
     prefetch_run,
     read,
@@ -33,10 +35,11 @@ from prism.backends.cpu.kernels.maths import (
 from prism.backends.cpu.kernels.pages import (
     BLOCK_BYTES,
     FULL_SCALE,
-    KEY_STRIDE,
     WEIGHTS_SCALE,
     head_in_page,
+    in_page,
     narrow,
+    rotated,
 )
 from prism.backends.cpu.kernels.rows import map_rows
 from prism.backends.cpu.kernels.staging import (
@@ -56,17 +59,17 @@ from prism.backends.cpu.kernels.staging import (
     store,
     when,
 )
-from prism.backends.cpu.operands import ATTENTION_ROWS, CHUNK, Attend, Block, Heads
+from prism.backends.cpu.operands import ATTENTION_ROWS, CHUNK, HEADER, Attend, Block, Heads
 from prism.backends.interface import PAGE
 
-Kernel = Callable[[int, int, int], None]
-SCORE_STRIDE = 4 * CHUNK
+KEY_STRIDE, SCORE_STRIDE = 4 * PAGE, 4 * CHUNK
 # A summary, a running total and a query each have a header of these floats before their vector.
-PEAK, WEIGHT, SCALE, HEADER = 0, 4, 8, 64
+PEAK, WEIGHT, SCALE = 0, 4, 8
 
 
 @staged
 def _multiply(
+    code: Any,
     rows: Value,
     left: Value,
     left_stride: Value,
@@ -80,7 +83,8 @@ def _multiply(
 ) -> None:
     """Up to six rows of integer pairs, times `steps` rows of pairs that lie `right_stride` apart.
 
-    Meanwhile the same amount is fetched from `ahead`, where the next call will read.
+    The latter are widened from `code` to 16 bits as they are read, and their stride is as if they
+    were wide already. Meanwhile the same amount is fetched from `ahead`, for the next call.
     """
     isa = simd.isa()
     widest = isa.lanes * isa.registers // 8 // (2 if isa.lanes == 4 else 1)
@@ -92,10 +96,10 @@ def _multiply(
             for total, place in zip(totals, places, strict=True):
                 total.set(load(I32, place, lanes))
         for step in loop(steps):
-            offset = step * right_stride + column
-            for line in range(0, 4 * lanes, 64):
+            offset = step * in_page(code, right_stride) + in_page(code, column)
+            for line in range(0, code.width // 4 * lanes, 64):
                 prefetch(ahead + offset + line, level=1)
-            pairs = load(I32, right + offset, lanes)
+            pairs = load(code, right + offset, 2 * lanes).to(I16).bits_as(I32)
             for row, total in enumerate(totals):
                 pair = load(I32, left + row * left_stride + 4 * step)
                 total.set(simd.dot_shorts(total.get(), pairs, pair))
@@ -113,9 +117,10 @@ def _multiply(
 
 
 @staged
-def _start(op: Attend, row: Value, query: Value, total: Value) -> None:
+def _start(code: Any, op: Attend, row: Value, query: Value, total: Value, spare: Value) -> None:
     width = op.heads.key_width
-    scale = narrow(op.query + 4 * row * width, width, query + HEADER)
+    source = rotated(code, op.query + 4 * row * width, width, spare)
+    scale = narrow(I16, source, width, query + HEADER)
     store(query + SCALE, scale * op.scale * LOG2_E)
     store(total + PEAK, splat(-math.inf, kind=F32))
     store(total + WEIGHT, splat(0, kind=F32))
@@ -238,13 +243,14 @@ def _fold(heads: Heads, total: Value, summary: Value) -> None:
 
 
 @staged
-def _average(heads: Heads, total: Value) -> None:
-    share = 1.0 / load(F32, total + WEIGHT)
-    map_rows(total + HEADER, heads.value_width, lambda x: x * share, total + HEADER)
+def _average(code: Any, heads: Heads, total: Value) -> None:
+    share, row, width = 1.0 / load(F32, total + WEIGHT), total + HEADER, heads.value_width
+    map_rows(row, width, lambda x: x * share, rotated(code, row, width, row))
 
 
 @inlined
 def _summarise(
+    code: Any,
     op: Attend,
     block: Block,
     head: int,
@@ -283,10 +289,14 @@ def _summarise(
             right_stride, steps = heads.value_stride, (min(PAGE, visible - PAGE * page) + 1) // 2
             out, out_stride = summaries + HEADER, op.summary_bytes
         more = piece > pages
-        _multiply(rows, left, left_stride, right, right_stride, steps, out, out_stride, more, ahead)
+        _multiply(
+            code, rows, left, left_stride, right, right_stride, steps, out, out_stride, more, ahead
+        )
 
 
-def attend() -> Kernel:
+def attend(bits: int = 16) -> Kernel:
+    code = integer_type(bits)
+
     def kernel(operands: int, item: int, scratch: int) -> None:
         """One block's queries that share one key head, for all its chunks or for one of them."""
         op = read(Attend, operands)
@@ -303,13 +313,14 @@ def attend() -> Kernel:
         local = scores + ATTENTION_ROWS * SCORE_STRIDE
         totals = local + ATTENTION_ROWS * size
         queries = totals + rows * size
+        spare = queries + rows * op.query_stride
         for token in range(block.row, block.row + block.tokens):
             width = op.group * heads.key_width
             prefetch_run(op.query + 4 * (token * heads.kv_heads + head) * width, 4 * width)
         for row in range(rows):
             token, member = divmod(row, op.group)
             source = ((block.row + token) * heads.kv_heads + head) * op.group + member
-            _start(op, source, queries + row * op.query_stride, totals + row * size)
+            _start(code, op, source, queries + row * op.query_stride, totals + row * size, spare)
 
         alone = splits == 1 or chunks == 1
         earlier_rows = (block.row * heads.kv_heads + head * block.tokens) * op.group
@@ -320,7 +331,7 @@ def attend() -> Kernel:
                 summaries = local if alone else shared + (chunk * rows + first) * size
                 tile = queries + first * op.query_stride
                 start = (earliest + chunk) * CHUNK
-                _summarise(op, block, head, start, first, count, tile, scores, summaries)
+                _summarise(code, op, block, head, start, first, count, tile, scores, summaries)
                 for row in range(count if alone else 0):
                     _fold(heads, totals + (first + row) * size, local + row * size)
 
@@ -335,7 +346,7 @@ def attend() -> Kernel:
         for row in range(rows):
             token, member = divmod(row, op.group)
             total, column = totals + row * size, (head * op.group + member) * heads.value_width
-            _average(heads, total)
+            _average(code, heads, total)
             finish_row(op.finish, total + HEADER, block.row + token, column, heads.value_width)
 
     return kernel

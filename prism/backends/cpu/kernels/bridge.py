@@ -61,7 +61,14 @@ def _register(function: Callable[..., Any], result: Callable[..., Any]) -> Calla
     return function
 
 
+def integer_type(bits: int) -> Any:
+    """Numba code hands this to a staged function, which gets `I8`, `I16` and so on."""
+    return types.Integer.from_bitwidth(bits)
+
+
 def _from_numba(kind: Any, value: Any) -> Any:
+    if isinstance(kind, types.NumberClass):
+        return ir.IntType(kind.instance_type.bitwidth)
     if isinstance(kind, types.NamedTupleClass):
         return kind.instance_class
     if isinstance(kind, types.BaseNamedTuple):

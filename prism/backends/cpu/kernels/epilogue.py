@@ -1,7 +1,6 @@
 """The tail that every fused op shares: scale, bias, activation, gate, residual, and the stores."""
 
-from collections.abc import Callable
-
+from prism.backends.cpu.kernels import Kernel
 from prism.backends.cpu.kernels.bridge import call, listed, read, staged
 from prism.backends.cpu.kernels.maths import (
     LANES,
@@ -33,7 +32,7 @@ from prism.graph.fusion import INT8, INT8_LONG
 from prism.graph.ops import Activation
 
 
-def finish() -> Callable[..., None]:
+def finish() -> Kernel:
     def kernel(
         operands: Value,
         values: Value,

@@ -1,7 +1,6 @@
 """Around the matmuls of experts: choosing them, grouping tokens by them, and mixing the results."""
 
-from collections.abc import Callable
-
+from prism.backends.cpu.kernels import Kernel
 from prism.backends.cpu.kernels.bridge import (
     load_index,
     load_integer,
@@ -30,7 +29,6 @@ from prism.backends.cpu.kernels.staging import (
 )
 from prism.backends.cpu.operands import Mix, Route, Weigh
 
-Kernel = Callable[..., None]
 _TAKEN = -(1 << 31)
 
 

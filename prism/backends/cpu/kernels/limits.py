@@ -1,15 +1,11 @@
 """Kernels that only read memory, or only multiply, to find what the machine can do."""
 
-from collections.abc import Callable
-
-from prism.backends.cpu.kernels import simd
+from prism.backends.cpu.kernels import Kernel, simd
 from prism.backends.cpu.kernels.bridge import read
 from prism.backends.cpu.kernels.staging import I32, Value, Variable, load, loop, prefetch, store
 from prism.backends.cpu.kernels.tiles import PREFETCH_BYTES
 from prism.backends.cpu.operands import PROBE_CHAINS, Probe
 from prism.backends.cpu.panels import CodeForm
-
-Kernel = Callable[[Value, Value, Value], None]
 
 
 def read_memory() -> Kernel:

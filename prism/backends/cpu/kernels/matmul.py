@@ -1,7 +1,6 @@
 """The instructions that read a weight matrix. Kernels for its type are called by address."""
 
-from collections.abc import Callable
-
+from prism.backends.cpu.kernels import Kernel
 from prism.backends.cpu.kernels.bridge import (
     call,
     inlined,
@@ -12,7 +11,6 @@ from prism.backends.cpu.kernels.bridge import (
 )
 from prism.backends.cpu.operands import PANEL, SPARE_ROWS, Group, Lookup, MatMul, Matrix, Pack
 
-Kernel = Callable[[int, int, int], None]
 ROW_BYTES, GROUP_BYTES = 4 * PANEL, record_bytes(Group)
 
 

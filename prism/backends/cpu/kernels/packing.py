@@ -1,11 +1,9 @@
 """Kernels that change the form of weights: file rows to a panel, to a wide panel, to one row."""
 
-from collections.abc import Callable
-
 from llvmlite import ir
 
 from prism.backends.cpu import panels
-from prism.backends.cpu.kernels import simd
+from prism.backends.cpu.kernels import Kernel, simd
 from prism.backends.cpu.kernels.decoding import BlockReader, locate
 from prism.backends.cpu.kernels.maths import smaller
 from prism.backends.cpu.kernels.staging import (
@@ -23,8 +21,6 @@ from prism.backends.cpu.operands import PANEL
 from prism.formats import BlockFormat, FloatFormat, Format
 from prism.formats.codes import Trits
 from prism.formats.fields import Bits, Integers
-
-Kernel = Callable[..., None]
 
 
 def pack(format: Format) -> Kernel:

@@ -1,14 +1,26 @@
-"""Writes keys and values into pages, as 16-bit integers.
+"""Writes keys and values into pages, as integers of 16 or 8 bits with a scale for each.
 
-Queries and keys are scaled to a Euclidean length of 2**15. A value is scaled to a largest element
-of 2**13, and a chunk's weights to a sum of at most 2**18. No dot product can then overflow 32 bits,
-the error is about float16's, and the multiplier does twice the work that it does on floats.
+At 16 bits, queries and keys are scaled to a Euclidean length of 2**15. A value is scaled to a
+largest element of 2**13, and a chunk's weights to a sum of at most 2**18. No dot product can then
+overflow 32 bits, the error is about float16's, and the multiplier does twice the work that it does
+on floats.
+
+At 8 bits, a few large channels would leave the others only a few levels. So a Hadamard rotation
+spreads them first. Queries are rotated alike, which keeps the scores, and results are rotated back.
+Queries and weights keep their 16 bits.
 """
 
-from collections.abc import Callable
+from typing import Any
 
-from prism.backends.cpu.kernels import simd
-from prism.backends.cpu.kernels.bridge import inlined, load_integer, read, record_bytes, staged
+from prism.backends.cpu.kernels import Kernel, simd
+from prism.backends.cpu.kernels.bridge import (
+    inlined,
+    integer_type,
+    load_integer,
+    read,
+    record_bytes,
+    staged,
+)
 from prism.backends.cpu.kernels.maths import (
     LANES,
     TINY,
@@ -16,9 +28,10 @@ from prism.backends.cpu.kernels.maths import (
     larger_magnitude,
     round_to_integer,
 )
-from prism.backends.cpu.kernels.rows import reduce_row
+from prism.backends.cpu.kernels.rows import hadamard, reduce_row
 from prism.backends.cpu.kernels.staging import (
     F32,
+    I8,
     I16,
     I32,
     Operand,
@@ -34,45 +47,67 @@ from prism.backends.cpu.kernels.staging import (
 from prism.backends.cpu.operands import Block, Heads, Store
 from prism.backends.interface import PAGE
 
-Kernel = Callable[[int, int, int], None]
 BLOCK_BYTES = record_bytes(Block)
 # A little under the powers of two, to leave room for rounding.
-FULL_SCALE, VALUE_SCALE, WEIGHTS_SCALE = 32767.0, 8191.0, 261_000.0
-KEY_STRIDE = 4 * PAGE
+FULL_SCALE, WEIGHTS_SCALE = 32767.0, 261_000.0
+# Of a key and of a value, as `narrow` takes it.
+_LARGEST = {I16: (0, 8191), I8: (127, 127)}
 
 
-def narrow(row: Operand, width: Operand, out: Operand, is_value: bool = False) -> Value:
-    """Writes a row as 16-bit integers, padded with zeros to whole vectors. Returns its scale."""
-    if is_value:
-        scale = reduce_row(row, width, larger_magnitude, 0, larger_magnitude) * (1 / VALUE_SCALE)
+def rotated(code: Any, row: Operand, width: Operand, out: Operand) -> Operand:
+    """The address of the row in the basis that pages of `code` use. Rotating twice restores it."""
+    if code == I16:
+        return row
+    power_of_two = splat(width) & (0 - width)  # The largest that divides the width.
+    hadamard(row, width, power_of_two, 0, out)
+    return out
+
+
+def narrow(code: Any, row: Operand, width: Operand, out: Operand, largest: int = 0) -> Value:
+    """Writes a row as integers, padded with zeros to whole vectors. Returns its scale.
+
+    Its largest element becomes `largest`. Without that, its length becomes `FULL_SCALE`.
+    """
+    if largest:
+        scale = reduce_row(row, width, larger_magnitude, 0, larger_magnitude) * (1 / largest)
     else:
         squares = reduce_row(row, width, lambda total, x: simd.fma(x, x, total))
         scale = lanewise("sqrt", squares) * (1 / FULL_SCALE)
     factor = 1.0 / larger(scale, TINY)
     for index, mask in spans(width, LANES):
         codes = round_to_integer(load(F32, row + 4 * index, LANES, mask), factor)
-        store(out + 2 * index, codes.to(I16))
+        store(out + code.width // 8 * index, codes.to(code))
     return scale
 
 
 @staged
-def _store_token(op: Store, row: Value, head: Value, slot: Value, scratch: Value) -> None:
+def _store_token(
+    code: Any, op: Store, row: Value, head: Value, slot: Value, scratch: Value
+) -> None:
     """Keys lie as [pair of dimensions, position], and values as [pair of positions, dimension]."""
-    heads = op.heads
-    scale = narrow(op.key + 4 * row * heads.key_width, heads.key_width, scratch)
-    store(head + heads.key_scales + 4 * slot, scale)
-    for pair in loop(splat(heads.key_width + 1) // 2):
-        store(head + pair * KEY_STRIDE + 4 * slot, load(I32, scratch + 4 * pair))
+    heads, bits = op.heads, code.width
+    pair, pair_bytes = {I16: I32, I8: I16}[code], bits // 4
+    largest_key, largest_value = _LARGEST[code]
 
-    scale = narrow(
-        op.value + 4 * row * heads.value_width, heads.value_width, scratch, is_value=True
-    )
-    store(head + heads.value_scales + 4 * slot, scale)
-    pairs = head + heads.values + slot // 2 * heads.value_stride
+    def encode(rows: int, width: int, scales: int, largest: int) -> None:
+        source = rotated(code, rows + 4 * row * width, width, scratch)
+        store(head + scales + 4 * slot, narrow(code, source, width, scratch, largest))
+
+    encode(op.key, heads.key_width, heads.key_scales, largest_key)
+    for index in loop(splat(heads.key_width + 1) // 2):
+        store(head + pair_bytes * (index * PAGE + slot), load(pair, scratch + pair_bytes * index))
+
+    encode(op.value, heads.value_width, heads.value_scales, largest_value)
+    pairs = head + heads.values + in_page(code, slot // 2 * heads.value_stride)
     for index in loop(heads.value_width, step=16):
-        new = load(I16, scratch + 2 * index, 16).to(I32, signed=False)
-        earlier = load(I32, pairs + 4 * index, 16) & 0xFFFF
-        store(pairs + 4 * index, select((slot & 1).equals(1), earlier | new << 16, new))
+        new = load(code, scratch + bits // 8 * index, 16).to(pair, signed=False)
+        earlier = load(pair, pairs + pair_bytes * index, 16) & (1 << bits) - 1
+        store(pairs + pair_bytes * index, select((slot & 1).equals(1), earlier | new << bits, new))
+
+
+def in_page(code: Any, offset: Value) -> Value:
+    """From an offset among 16-bit codes to that among those of a page."""
+    return offset if code == I16 else offset >> 1
 
 
 @inlined
@@ -82,7 +117,9 @@ def head_in_page(heads: Heads, block: Block, head: int, position: int) -> int:
     return page + heads.start + head * heads.head_bytes
 
 
-def remember() -> Kernel:
+def remember(bits: int = 16) -> Kernel:
+    code = integer_type(bits)
+
     def kernel(operands: int, item: int, scratch: int) -> None:
         op = read(Store, operands)
         head, index = divmod(item, load_integer(op.units))
@@ -90,6 +127,6 @@ def remember() -> Kernel:
         destination = head_in_page(op.heads, block, head, block.position)
         for token in range(block.tokens):
             row = (block.row + token) * op.heads.kv_heads + head
-            _store_token(op, row, destination, (block.position + token) % PAGE, scratch)
+            _store_token(code, op, row, destination, (block.position + token) % PAGE, scratch)
 
     return kernel

@@ -3,9 +3,7 @@
 They go token by token, so the bits do not depend on where a step ends.
 """
 
-from collections.abc import Callable
-
-from prism.backends.cpu.kernels import simd
+from prism.backends.cpu.kernels import Kernel, simd
 from prism.backends.cpu.kernels.bridge import load_integer, prefetch_run, read, record_bytes
 from prism.backends.cpu.kernels.epilogue import finish_row
 from prism.backends.cpu.kernels.maths import LANES, LOG2_E, exp2, smaller
@@ -26,7 +24,6 @@ from prism.backends.cpu.kernels.staging import (
 )
 from prism.backends.cpu.operands import CONVOLVE_STRIP, RECUR_STRIP, Block, Convolve, Recur
 
-Kernel = Callable[[Value, Value, Value], None]
 _STRIP_BYTES = 4 * RECUR_STRIP
 _TOKENS_AHEAD = 3
 

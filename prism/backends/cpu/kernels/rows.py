@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from prism.backends.cpu.kernels import Kernel
 from prism.backends.cpu.kernels.bridge import load_index, load_integer, read, staged
 from prism.backends.cpu.kernels.epilogue import finish_row
 from prism.backends.cpu.kernels.maths import LANES, LOG2_E, exp2, fold, larger
@@ -24,8 +25,6 @@ from prism.backends.cpu.kernels.staging import (
 )
 from prism.backends.cpu.operands import Rope, Row, Select
 from prism.graph.ops import Norm
-
-Kernel = Callable[[int, int, int], None]
 
 
 def reduce_row(
@@ -78,24 +77,24 @@ def _normalise(op: Row, row: Value, out: Value) -> None:
 
 
 @staged
-def _hadamard(op: Row, row: Value, out: Value) -> None:
+def hadamard(row: Operand, width: Operand, run: Operand, signs: Operand, out: Operand) -> None:
     """Butterflies: between lanes for the short strides, and between vectors for the long ones."""
-    run = splat(op.hadamard_run)
+    run = splat(run)
     factor = 1.0 / lanewise("sqrt", run.to(F32))
-    for index, mask in spans(op.width, LANES):
+    for index, mask in spans(width, LANES):
         x = Variable(load(F32, row + 4 * index, LANES, mask) * factor)
-        with when(op.signs):
-            x.set(x.get() * load(F32, op.signs + 4 * index, LANES, mask))
+        with when(signs):
+            x.set(x.get() * load(F32, signs + 4 * index, LANES, mask))
         for stride in (1, 2, 4, 8, 16):
             with when(run > stride):
-                signs = [-1.0 if lane & stride else 1.0 for lane in range(LANES)]
+                sides = [-1.0 if lane & stride else 1.0 for lane in range(LANES)]
                 other = x.get().shuffle([lane ^ stride for lane in range(LANES)])
-                x.set(fma(x.get(), Value(vector(F32, LANES)(signs)), other))
+                x.set(fma(x.get(), Value(vector(F32, LANES)(sides)), other))
         store(out + 4 * index, x.get(), mask)
 
     for level in loop(lanewise("ctpop", run - 1), start=LANES.bit_length() - 1):
         distance = splat(1) << level
-        for start in loop(op.width, step=2 * distance):
+        for start in loop(width, step=2 * distance):
             for index in loop(start + distance, start, step=LANES):
                 low, high = out + 4 * index, out + 4 * (index + distance)
                 a, b = load(F32, low, LANES), load(F32, high, LANES)
@@ -122,7 +121,7 @@ def row_op() -> Kernel:
                 _normalise(op, values, scratch)
                 values = scratch
             if op.hadamard_run:
-                _hadamard(op, values, scratch)
+                hadamard(values, op.width, op.hadamard_run, op.signs, scratch)
                 values = scratch
             finish_row(op.finish, values, row, 0, op.width)
 

@@ -7,7 +7,7 @@ bits.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from prism.backends.cpu.kernels import simd
+from prism.backends.cpu.kernels import Kernel, simd
 from prism.backends.cpu.kernels.bridge import listed
 from prism.backends.cpu.kernels.decoding import BlockReader
 from prism.backends.cpu.kernels.maths import smaller
@@ -50,7 +50,7 @@ class _Ahead:
                 prefetch(self.address + 64 * line, self.level)
 
 
-def multiply(format: Format, inputs: ElementType, streaming: bool) -> Callable[..., None]:
+def multiply(format: Format, inputs: ElementType, streaming: bool) -> Kernel:
     """A streaming panel comes from memory for a few tokens. Another is in cache, for many."""
     lines = -(-PANEL * format.size // 64)
     sizes: tuple[int, ...]
