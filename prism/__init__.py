@@ -11,38 +11,48 @@ from prism.errors import ModelError, PrismError, PrismWarning, RequestError
 
 if TYPE_CHECKING:
     from prism.conversion import CachedModel, cached_models, convert, remove_model
-    from prism.engine.options import Options
+    from prism.engine.options import ChatOptions, Options
     from prism.engine.pooling import Pooling
-    from prism.engine.results import Completion, Piece, Usage
+    from prism.engine.results import Completion, Logprob, Piece, Usage
+    from prism.evaluation import Perplexity
     from prism.inspection import Inspection, inspect, load_tokenizer
-    from prism.model import Model, load
+    from prism.loading import load
+    from prism.model import Model, Status
+    from prism.quantization import quantize
     from prism.text import Tokenizer
+    from prism.text.fragments import ToolCall
 
 __version__ = "0.1.0"
 __all__ = [
     "CachedModel",
+    "ChatOptions",
     "Completion",
     "Inspection",
+    "Logprob",
     "Model",
     "ModelError",
     "Options",
+    "Perplexity",
     "Piece",
     "Pooling",
     "PrismError",
     "PrismWarning",
     "RequestError",
+    "Status",
     "Tokenizer",
+    "ToolCall",
     "Usage",
     "cached_models",
     "convert",
     "inspect",
     "load",
     "load_tokenizer",
+    "quantize",
     "remove_model",
 ]
 
 # Lightest first. Each is imported only when a name is needed, so `prism --help` is quick.
-_HOMES = ("conversion", "inspection", "engine.results", "model")
+_HOMES = ("conversion", "inspection", "engine.results", "model", "loading", "quantization")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,72 +1,50 @@
 """The Python interface: a loaded model and what it can do."""
 
-import os
 import weakref
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeAlias, Unpack, overload
 
 import numpy as np
-from numpy.typing import NDArray
 
-from prism.architectures import MAX_CONTEXT, Decoder, build_decoder
-from prism.backends.cpu.machine import default_threads
+from prism.architectures import Decoder
 from prism.backends.cpu.profiler import Limits, Profile, measure_limits
-from prism.backends.cpu.program import CpuProgram
-from prism.conversion import resolve
+from prism.backends.hardware import Hardware
+from prism.backends.interface import Needs
+from prism.backends.opening import open_program
 from prism.engine.batch import Batch
-from prism.engine.jobs import Embedding, Generation, Scoring
+from prism.engine.capacity import Capacity, runtime_bytes
+from prism.engine.intake import Intake, Messages, Prompt, is_batch, is_list
+from prism.engine.jobs import Job
 from prism.engine.loop import Engine
-from prism.engine.options import Options, flag, number, settle
-from prism.engine.pooling import Pooling, choose_pooling
-from prism.engine.results import Completion, Piece, join
-from prism.errors import ModelError, PrismError, RequestError
+from prism.engine.options import ChatOptions, Options
+from prism.engine.pooling import Pooling
+from prism.engine.results import Completion, Piece
+from prism.errors import PrismError
+from prism.evaluation import Perplexity, perplexity
 from prism.formats.fields import Floats
-from prism.gguf import GgufFile, read_gguf, release_pages
+from prism.gguf import GgufFile, release_pages
 from prism.progress import Progress, silent
-from prism.text import ChatTemplate, Tokenizer
+from prism.text import Tokenizer
 
-Prompt: TypeAlias = str | Sequence[int] | NDArray[np.integer]
-Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Stream: TypeAlias = Generator[Piece, None, None]
+AsyncStream: TypeAlias = AsyncGenerator[Piece, None]
+Call: TypeAlias = tuple[Sequence[Job[Any]], Callable[[list[list[Any]]], Any]]
+"""Some jobs, and what makes the caller's result of all that each gives."""
 
 MAX_THREADS = 1024
-MAX_LORA_SCALE = 1e6
 
 
-def load(
-    model: str | os.PathLike[str],
-    *,
-    threads: int | None = None,
-    context: int | None = None,
-    chat_template: str | None = None,
-    repack: bool | None = None,
-    lora: str | os.PathLike[str] | None = None,
-    lora_scale: float = 1.0,
-    progress: Progress = silent,
-) -> "Model":
-    """Open a GGUF file, a checkpoint folder, "owner/repo" or "owner/repo:QUANT".
-
-    `threads` defaults to the cores that this process may use, and `context` to the length that the
-    model was trained on; memory follows the length in use. `chat_template` is Jinja source that
-    replaces the file's. `repack=False` runs from the mapped file, slowly, which is the default only
-    for a model larger than memory. `lora` is an adapter's GGUF file, and `lora_scale` its strength.
-    `progress(stage, done, total)` hears of each slow stage.
-    """
-    if threads is not None:
-        threads = number("threads", threads, int, 1, MAX_THREADS)
-    if context is not None:
-        context = number("context", context, int, 2, MAX_CONTEXT)
-    lora_scale = number("lora_scale", lora_scale, float, -MAX_LORA_SCALE, MAX_LORA_SCALE)
-    if lora is None and lora_scale != 1:
-        raise RequestError("there is a LoRA scale, but no adapter to apply it to")
-    with (
-        nullcontext() if lora is None else read_gguf(lora) as adapter,
-        read_gguf(resolve(model, progress)) as file,
-    ):
-        decoder = build_decoder(file, context, adapter, lora_scale)
-    return Model(file, decoder, threads or default_threads(), chat_template, repack, progress)
+@dataclass(frozen=True)
+class Status:
+    running: int
+    waiting: int
+    """Requests."""
+    memory_used: int
+    memory_limit: int
+    """Bytes of the host's memory, by prism's own count."""
 
 
 class Model:
@@ -76,35 +54,32 @@ class Model:
         self,
         file: GgufFile,
         decoder: Decoder,
-        threads: int,
+        hardware: Hardware,
         chat_template: str | None,
-        repack: bool | None,
         progress: Progress,
     ) -> None:
-        self.path, self.metadata, self._decoder = file.path, file.metadata, decoder
+        self.path, self.metadata = file.path, file.metadata
         with ThreadPoolExecutor(1) as background:
             tokenizer = background.submit(Tokenizer, file.metadata)
-            program = CpuProgram(
-                decoder.graph, decoder.context, threads, release_pages, progress, repack
+            program = open_program(
+                decoder.graph, decoder.context, hardware, release_pages, progress
             )
             self._program = weakref.ref(program)
-            self._engine = Engine(Batch(decoder, program))
+            self._engine = Engine(Batch[Any](decoder, program))
             weakref.finalize(self, self._engine.close)
         self.context, self.vocabulary_size = decoder.context, decoder.vocabulary
-        self.threads, self.isa = threads, program.isa.name
-        self._instruction_set = program.isa
+        self.threads, self.isa = hardware.threads, program.isa.name
+        self.gpu_layers: int = getattr(program, "gpu_layers", 0)
+        self._instruction_set, self._width = program.isa, decoder.embedding_width or 0
+        self._host = program.rooms[0]
         try:
             self.tokenizer = tokenizer.result()
-            if len(self.tokenizer) > self.vocabulary_size:
-                raise ModelError(
-                    f"the vocabulary has {len(self.tokenizer)} tokens, "
-                    f"but the weights only {self.vocabulary_size}"
-                )
-            self._template = ChatTemplate(self.metadata, self.tokenizer, chat_template)
+            capacity = Capacity(program.rooms, Needs.of(decoder.graph))
+            self._intake = Intake(decoder, self.metadata, self.tokenizer, chat_template, capacity)
         except BaseException:
             self.close()
             raise
-        self.has_chat_template = self._template.present
+        self.has_chat_template = self._intake.template.present
 
     @overload
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion: ...  # type: ignore[overload-overlap]
@@ -112,46 +87,85 @@ class Model:
     def generate(
         self, prompt: Sequence[Prompt], **options: Unpack[Options]
     ) -> list[Completion]: ...
-    def generate(self, prompt: Any, **options: Unpack[Options]) -> Completion | list[Completion]:
+    def generate(self, prompt: Any, **options: Unpack[Options]) -> Any:
         """Continue a text or some token ids. A list of prompts runs as a batch and gives a list."""
-        is_batch = _is_batch(prompt)
-        prompts = prompt if is_batch else [prompt]
-        completions = self._complete([self._job(self._tokens(x), options) for x in prompts])
-        return completions if is_batch else completions[0]
+        return self._wait(self._generation(prompt, options))
+
+    @overload
+    async def agenerate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion: ...  # type: ignore[overload-overlap]
+    @overload
+    async def agenerate(
+        self, prompt: Sequence[Prompt], **options: Unpack[Options]
+    ) -> list[Completion]: ...
+    async def agenerate(self, prompt: Any, **options: Unpack[Options]) -> Any:
+        """`generate` for asyncio. Cancelling the task stops the work."""
+        return await self._await(await _off_loop(self._generation, prompt, options))
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """Like `generate`, a piece for each token. Closing or dropping the stream stops it."""
-        return self._stream(self._job(self._tokens(prompt), options, streamed=True))
+        return self._stream(self._intake.completion(prompt, options, streamed=True))
+
+    def astream(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncStream:
+        """`stream` for asyncio."""
+        return self._astream(self._intake.completion(prompt, options, streamed=True))
 
     @overload
     def chat(
-        self, messages: Messages, *, stream: Literal[False] = False, **options: Unpack[Options]
+        self, messages: Messages, *, stream: Literal[False] = False, **options: Unpack[ChatOptions]
     ) -> Completion: ...
     @overload
     def chat(
-        self, messages: Messages, *, stream: Literal[True], **options: Unpack[Options]
+        self, messages: Messages, *, stream: Literal[True], **options: Unpack[ChatOptions]
     ) -> Stream: ...
     def chat(
-        self, messages: Messages, *, stream: bool = False, **options: Unpack[Options]
-    ) -> Completion | Stream:
+        self, messages: Messages, *, stream: bool = False, **options: Unpack[ChatOptions]
+    ) -> Any:
         """Answer a conversation, or continue its last message if that is the assistant's."""
-        self._require_logits()
-        tokens = self._template.encode(messages)
-        job = self._job(tokens, options, stream, continuation=messages[-1]["role"] == "assistant")
-        return self._stream(job) if stream else self._complete([job])[0]
+        job = self._intake.chat(messages, options, stream)
+        return self._stream(job) if stream else self._wait(([job], _join_one))
 
-    def count_tokens(self, messages: Messages) -> int:
-        """The length of the prompt that `chat` would make of these messages."""
-        return len(self._template.encode(messages))
+    @overload
+    async def achat(
+        self, messages: Messages, *, stream: Literal[False] = False, **options: Unpack[ChatOptions]
+    ) -> Completion: ...
+    @overload
+    async def achat(
+        self, messages: Messages, *, stream: Literal[True], **options: Unpack[ChatOptions]
+    ) -> AsyncStream: ...
+    async def achat(
+        self, messages: Messages, *, stream: bool = False, **options: Unpack[ChatOptions]
+    ) -> Any:
+        """`chat` for asyncio. With `stream`, awaiting it gives the pieces to iterate over."""
+        job = await _off_loop(self._intake.chat, messages, options, stream)
+        return self._astream(job) if stream else await self._await(([job], _join_one))
 
-    def logits(self, prompt: Prompt) -> Floats:
-        """Float32 [tokens, vocabulary]: row i scores the token that would follow token i."""
-        tokens = self._tokens(prompt)
-        self._require_logits()
-        self._check_length(tokens, most=self.context)
-        with self._engine.running([Scoring(tokens, self.vocabulary_size)]) as (results,):
-            (logits,) = results
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        """The tokens that `generate`, `logits` and `embed` would read."""
+        return self._intake.tokens(prompt)
+
+    def count_tokens(self, messages: Messages, **options: Unpack[ChatOptions]) -> int:
+        """The length of the prompt that `chat` would make."""
+        return len(self._intake.turn(messages, options)[0].tokens)
+
+    def logits(self, prompt: Prompt, start: int = 0) -> Floats:
+        """Float32 [tokens - start, vocabulary]: each row scores what would follow its token."""
+        job = self._intake.scoring(prompt, start)
+        logits: Floats = self._wait(([job], lambda results: results[0][0]))
         return logits
+
+    def perplexity(
+        self,
+        text: str,
+        *,
+        reference: "Model | None" = None,
+        chunk: int = 512,
+        chunks: int | None = None,
+        progress: Progress = silent,
+    ) -> Perplexity:
+        """As llama.cpp measures it. With a `reference`, also how far this model is from that."""
+        return perplexity(
+            self, text, reference=reference, chunk=chunk, chunks=chunks, progress=progress
+        )
 
     @overload
     def embed(
@@ -178,26 +192,34 @@ class Model:
         pooling: Pooling | None = None,
         normalize: bool = True,
         truncate: bool = False,
-    ) -> Floats | list[Floats]:
+    ) -> Any:
         """Float32 [texts, width] of unit length, or [width] for one text or list of token ids.
 
         `pooling` replaces the file's. With "none", each text gives an array [tokens, width].
         A text that is longer than the context is refused, unless `truncate` lets its end go.
         """
-        if (width := self._decoder.embedding_width) is None:
-            raise ModelError("this model generates text: with no pooling type, it cannot embed")
-        kind = choose_pooling(pooling, self._decoder.pooling_type)
-        normalize, truncate = flag("normalize", normalize), flag("truncate", truncate)
-        is_batch = _is_batch(texts) or (_is_list(texts) and len(texts) == 0)
-        jobs = [
-            Embedding(self._fit(self._tokens(text), place, truncate), kind, normalize)
-            for place, text in enumerate(texts if is_batch else [texts], start=1)
-        ]
-        with self._engine.running(jobs) as results:
-            embeddings = [embedding for (embedding,) in results]
-        if not is_batch:
-            return embeddings[0]
-        return embeddings if kind == "none" else np.array(embeddings, np.float32).reshape(-1, width)
+        return self._wait(self._embedding(texts, pooling, normalize, truncate))
+
+    async def aembed(
+        self,
+        texts: Prompt | Sequence[Prompt],
+        *,
+        pooling: Pooling | None = None,
+        normalize: bool = True,
+        truncate: bool = False,
+    ) -> Any:
+        """`embed` for asyncio."""
+        call = await _off_loop(self._embedding, texts, pooling, normalize, truncate)
+        return await self._await(call)
+
+    def status(self) -> Status:
+        roster, host = self._engine.batch.roster, self._host
+        running, waiting = (
+            sum(job.live for job in jobs.copy()) for jobs in (roster.running, roster.waiting)
+        )
+        fixed = runtime_bytes(self.metadata) + host.taken
+        used = fixed + host.size(roster.ledger.counts.copy())
+        return Status(running, waiting, used, fixed + host.nbytes)
 
     def profile(self) -> AbstractContextManager[Profile]:
         """Times each op of the steps that run inside the `with` block. Read it after leaving."""
@@ -219,73 +241,52 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _tokens(self, prompt: Any) -> list[int]:
-        if isinstance(prompt, str):
-            tokens = self.tokenizer.encode(prompt, parse_special=True)
-            # A prompt that was formatted by hand may spell out the BOS that was just added.
-            doubled = self.tokenizer.adds_bos and tokens[:2] == [self.tokenizer.bos] * 2
-            return tokens[doubled:]
-        if not _is_list(prompt):
-            raise RequestError(
-                f"a prompt is text or a list of token ids, not {type(prompt).__name__}"
-            )
-        last = self.vocabulary_size - 1
-        return [
-            token
-            if type(token) is int and 0 <= token <= last
-            else number("a token id", token, int, 0, last)
-            for token in prompt
-        ]
+    def _generation(self, prompt: Any, options: Options) -> Call:
+        if not is_batch(prompt):
+            return [self._intake.completion(prompt, options, streamed=False)], _join_one
+        jobs = [self._intake.completion(x, options, streamed=False) for x in prompt]
+        return jobs, lambda results: list(map(Completion.join, results))
 
-    def _fit(self, tokens: list[int], place: int, truncate: bool) -> list[int]:
-        if not tokens:
-            raise RequestError(f"text {place} is empty")
-        if len(tokens) <= self.context:
-            return tokens
-        if not truncate:
-            raise RequestError(
-                f"text {place} has {len(tokens)} tokens, but the context holds {self.context}; "
-                "split it, or ask to truncate"
-            )
-        if tokens[-1] in self.tokenizer.end_tokens:
-            return [*tokens[: self.context - 1], tokens[-1]]
-        return tokens[: self.context]
+    def _embedding(self, texts: Any, pooling: str | None, normalize: bool, truncate: bool) -> Call:
+        many = is_batch(texts) or (is_list(texts) and len(texts) == 0)
+        jobs, kind = self._intake.embeddings(
+            texts if many else [texts], pooling, normalize, truncate
+        )
 
-    def _require_logits(self) -> None:
-        if self._decoder.is_encoder:
-            raise ModelError("this model is an encoder: it can embed text, but not generate")
+        def gather(results: list[list[Floats]]) -> Floats | list[Floats]:
+            each = [embedding for (embedding,) in results]
+            if not many:
+                return each[0]
+            return each if kind == "none" else np.array(each, np.float32).reshape(-1, self._width)
 
-    def _check_length(self, tokens: list[int], most: int) -> None:
-        if not tokens:
-            raise RequestError("the prompt is empty")
-        if len(tokens) > most:
-            raise RequestError(
-                f"the prompt has {len(tokens)} tokens, which leaves no room in a context of "
-                f"{self.context}; shorten it or raise the context"
-            )
+        return jobs, gather
 
-    def _job(
-        self, tokens: list[int], options: Options, streamed: bool = False, continuation: bool = True
-    ) -> Generation:
-        self._require_logits()
-        settings = settle(options, self.metadata, self.vocabulary_size)
-        self._check_length(tokens, most=self.context - 1)
-        return Generation(tokens, settings, self.tokenizer, self.context, continuation, streamed)
+    def _wait(self, call: Call) -> Any:
+        jobs, gather = call
+        with self._engine.running(jobs):
+            return gather([list(self._engine.results(job)) for job in jobs])
 
-    def _complete(self, jobs: list[Generation]) -> list[Completion]:
-        with self._engine.running(jobs) as results:
-            return [join(pieces) for pieces in results]
+    async def _await(self, call: Call) -> Any:
+        jobs, gather = call
+        with self._engine.running(jobs):
+            return gather([[x async for x in self._engine.awaited_results(job)] for job in jobs])
 
-    def _stream(self, job: Generation) -> Stream:
-        with self._engine.running([job]) as (pieces,):
-            yield from pieces
+    def _stream(self, job: Job[Piece]) -> Stream:
+        with self._engine.running([job]):
+            yield from self._engine.results(job)
+
+    async def _astream(self, job: Job[Piece]) -> AsyncStream:
+        with self._engine.running([job]):
+            async for piece in self._engine.awaited_results(job):
+                yield piece
 
 
-def _is_batch(value: Any) -> bool:
-    return _is_list(value) and any(isinstance(x, str) or _is_list(x) for x in value)
+def _join_one(results: list[list[Piece]]) -> Completion:
+    return Completion.join(results[0])
 
 
-def _is_list(value: Any) -> bool:
-    return isinstance(value, list | tuple | range) or (
-        isinstance(value, np.ndarray) and value.ndim > 0
-    )
+async def _off_loop(prepare: Callable[..., Any], *arguments: Any) -> Any:
+    """Templates, tokenizers and grammars can take long enough to stall an event loop."""
+    import asyncio  # Slow to import, and already there if this runs.
+
+    return await asyncio.to_thread(prepare, *arguments)

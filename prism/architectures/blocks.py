@@ -38,6 +38,7 @@ class Layer:
     inputs: Inputs
     context: int
     adapter: Adapter = NO_ADAPTER
+    cache_bits: int = 16
     index: int = 0
     prefix: str = ""
 
@@ -188,7 +189,8 @@ class Layer:
         if rope:
             query, key = ops.rope(query, rope), ops.rope(key, rope)
         store = self.index if store is None else store
-        op = ops.Attention(store, scale or query.width**-0.5, window, softcap, causal)
+        scale = scale or query.width**-0.5
+        op = ops.Attention(store, scale, window, softcap, causal, self.cache_bits)
         return self.linear(ops.attention(query, key, value, op, sinks), "attn_output", self.width)
 
     def gated(

@@ -9,7 +9,7 @@ from prism.architectures.families import FAMILIES
 from prism.architectures.lora import NO_ADAPTER, read_adapter
 from prism.architectures.parameters import Parameters
 from prism.architectures.rotation import read_rotation
-from prism.errors import ModelError
+from prism.errors import ModelError, RequestError
 from prism.gguf import GgufFile
 from prism.graph import Graph, Tensor, ops
 from prism.graph.tensor import Rows
@@ -58,8 +58,11 @@ def build_decoder(
     context: int | None = None,
     lora: GgufFile | None = None,
     lora_scale: float = 1.0,
+    cache_bits: int = 16,
 ) -> Decoder:
     """`context` is the most positions in a sequence: by default, what the model was trained on."""
+    if cache_bits not in (16, 8):
+        raise RequestError(f"cache_bits must be 16 or 8, not {cache_bits!r}")
     parameters = Parameters(file)
     family = _find_family(file, parameters)
     is_encoder = parameters.architecture in _ENCODERS
@@ -74,7 +77,7 @@ def build_decoder(
         ops.indices("output_rows", STEP_OUTPUTS, Rows.OUTPUTS),
     )
     adapter = read_adapter(lora, parameters, lora_scale) if lora else NO_ADAPTER
-    model = Layer(parameters, read_rotation(parameters), inputs, context, adapter)
+    model = Layer(parameters, read_rotation(parameters), inputs, context, adapter, int(cache_bits))
     hidden, logits = family(model)
     parameters.refuse_unused()
 

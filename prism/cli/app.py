@@ -11,7 +11,20 @@ from typing import Annotated
 import typer
 
 import prism
-from prism.cli import bench, chat, convert, embed, inspect, models, run, tokenize
+from prism.cli import (
+    batch,
+    bench,
+    chat,
+    convert,
+    embed,
+    inspect,
+    models,
+    perplexity,
+    quantize,
+    run,
+    serve,
+    tokenize,
+)
 from prism.cli.groups import with_groups
 from prism.cli.output import note, write
 
@@ -27,10 +40,14 @@ app = typer.Typer(
 for command in (
     run.run,
     chat.chat,
+    serve.serve,
+    batch.batch,
     embed.embed,
     inspect.inspect,
     tokenize.tokenize,
     convert.convert,
+    quantize.quantize,
+    perplexity.perplexity,
     models.models,
     bench.bench,
 ):

@@ -8,17 +8,21 @@ from itertools import islice
 from typing import Any
 
 import prism
-from prism.cli.loading import Source
+from prism.cli.loading import CacheBits, Context, Source
 from prism.cli.output import AsJson, size, write, write_json, write_table
 from prism.cli.progress import StageDisplay
 
 _SHOWN_ITEMS, _SHOWN_CHARACTERS = 4, 80
 
 
-def inspect(source: Source, as_json: AsJson = False) -> None:
-    """Show a model's metadata, tensors and memory plan."""
+def inspect(
+    source: Source, context: Context = 0, cache_bits: CacheBits = 16, as_json: AsJson = False
+) -> None:
+    """Show a model's metadata and tensors, and the memory that it needs."""
     with StageDisplay() as progress:
-        found = prism.inspect(source.name, progress=progress)
+        found = prism.inspect(
+            source.name, context=context or None, cache_bits=cache_bits, progress=progress
+        )
     if as_json:
         write_json(asdict(found))
         return
@@ -38,13 +42,18 @@ def _summary(found: "prism.Inspection") -> list[tuple[str, object]]:
         ("Parameters", f"{sum(math.prod(x.shape) for x in found.tensors):,}"),
         ("Tensors", ", ".join(f"{count} {type}" for type, count in types) or "none"),
     ]
-    if not (plan := found.plan):
+    if not ((plan := found.plan) and (memory := found.memory)):
         return [*rows, ("Cannot run", found.refusal)]
     return [
         *rows,
         ("Memory plan", f"{plan.nodes} nodes, for a step of {plan.step_tokens} tokens"),
         ("  with reuse", size(plan.nbytes)),
         ("  without reuse", size(plan.nbytes_without_reuse)),
+        ("Peak memory", f"{size(memory.total)}, for a context of {memory.context} tokens (-c)"),
+        ("  weights", size(memory.weights)),
+        ("  state", size(memory.state)),
+        ("  workspace", size(memory.workspace)),
+        ("  runtime", size(memory.runtime)),
     ]
 
 

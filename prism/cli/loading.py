@@ -1,8 +1,9 @@
 """The options that name a model and say how to load it."""
 
 import os
+import re
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
@@ -10,6 +11,9 @@ import prism
 from prism.cli.progress import StageDisplay
 
 _SCALED = "'--lora-scaled'"
+CacheBits = Annotated[
+    int, Option(metavar="16|8", help="Bits in each of attention's stored values.")
+]
 
 
 @dataclass
@@ -34,8 +38,21 @@ class Source:
 class Loader(Source):
     gpu_layers: Annotated[
         str,
-        Option("-ngl", "--gpu-layers", "--n-gpu-layers", metavar="N", help="Layers on a GPU."),
+        Option(
+            "-ngl",
+            "--gpu-layers",
+            "--n-gpu-layers",
+            metavar="N",
+            help="Layers on a GPU: a number, all or auto.",
+        ),
     ] = "0"
+    cpu_moe: Annotated[
+        bool, Option("-cmoe", "--cpu-moe", help="Keep those layers' experts on the CPU.")
+    ] = False
+    memory_limit: Annotated[
+        str | None, Option(metavar="SIZE", help="Such as 900M or 6G.  [default: what is free]")
+    ] = None
+    cache_bits: CacheBits = 16
     no_repack: Annotated[
         bool, Option("-nr", "--no-repack", help="Run from the mapped file: less memory, slower.")
     ] = False
@@ -47,8 +64,9 @@ class Loader(Source):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.gpu_layers != "0":
-            raise BadParameter("prism has no GPU backend, so it must be 0", param_hint="'-ngl'")
+        if not re.fullmatch("[0-9]{1,9}|all|auto", self.gpu_layers):
+            raise BadParameter("it takes a number, all or auto", param_hint="'-ngl'")
+        self._limit = None if self.memory_limit is None else _parse_size(self.memory_limit)
         if self.lora_scaled is not None:
             if self.lora is not None or self.lora_scale != 1:
                 raise BadParameter("it replaces --lora and --lora-scale", param_hint=_SCALED)
@@ -58,23 +76,36 @@ class Loader(Source):
             except ValueError:
                 raise BadParameter("it takes FILE:SCALE", param_hint=_SCALED) from None
 
+    def keywords(
+        self, threads: int | None, context: int, chat_template: str | None = None
+    ) -> dict[str, Any]:
+        """For `prism.load`. 0 threads means every logical core, and a context of 0 the model's."""
+        return {
+            "threads": os.cpu_count() if threads is not None and threads <= 0 else threads,
+            "context": context or None,
+            "gpu_layers": int(self.gpu_layers) if self.gpu_layers.isdigit() else self.gpu_layers,
+            "cpu_moe": self.cpu_moe,
+            "memory_limit": self._limit,
+            "cache_bits": self.cache_bits,
+            "repack": False if self.no_repack else None,
+            "chat_template": chat_template,
+            "lora": self.lora,
+            "lora_scale": self.lora_scale,
+        }
+
     def load(
         self, threads: int | None, context: int, chat_template: str | None = None
     ) -> "prism.Model":
-        """No more than 0 threads means every logical core, and a context of 0 the model's own."""
-        if threads is not None and threads <= 0:
-            threads = os.cpu_count()
+        keywords = self.keywords(threads, context, chat_template)
         with StageDisplay() as progress:
-            return prism.load(
-                self.name,
-                threads=threads,
-                context=context or None,
-                chat_template=chat_template,
-                repack=False if self.no_repack else None,
-                lora=self.lora,
-                lora_scale=self.lora_scale,
-                progress=progress,
-            )
+            return prism.load(self.name, **keywords, progress=progress)
+
+
+def _parse_size(text: str) -> int:
+    """Its units are powers of 1024."""
+    if match := re.fullmatch(r"(?i)([0-9]{1,15}(?:\.[0-9]+)?) ?([KMGT]?)(?:i?B)?", text):
+        return int(float(match[1]) * 1024 ** " KMGT".index(match[2].upper() or " "))
+    raise BadParameter(f"{text!r} is not a size like 900M or 6G", param_hint="'--memory-limit'")
 
 
 THREADS_HELP = "Threads; 0 is every logical core.  [default: the physical cores]"

@@ -19,7 +19,7 @@ _PIPE_WIDTH = 10_000
 
 def write(text: str) -> None:
     """A pipe or a file gets the text exactly as it is."""
-    shown = _printable(text.replace("\r", "")) if sys.stdout.isatty() else text
+    shown = printable(text.replace("\r", "")) if sys.stdout.isatty() else text
     try:
         print(shown, end="", flush=True)
     except OSError:
@@ -59,12 +59,12 @@ def size(nbytes: int) -> str:
     return f"{nbytes / 1024**power:.1f} {'KMG'[power - 1]}iB" if power else f"{nbytes} B"
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def _one_line(text: str) -> str:
-    return _printable(" ".join(text.splitlines()))
+    return printable(" ".join(text.splitlines()))
 
 
 def _plain(value: Any) -> Any:

@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from datetime import timedelta
 from time import monotonic
 
 from prism.cli.output import note
@@ -46,6 +47,7 @@ class StageDisplay(ExitStack):
             progress.BarColumn(),
             progress.TaskProgressColumn(),
             progress.TimeElapsedColumn(),
+            progress.TimeRemainingColumn(),
             console=Console(stderr=True),
             transient=True,
         )
@@ -54,12 +56,18 @@ class StageDisplay(ExitStack):
 
 
 def _log() -> Meter:
-    latest = monotonic()
+    began = latest = monotonic()
+    first: int | None = None
 
     def log(done: int, total: int) -> None:
-        nonlocal latest
+        nonlocal latest, first
+        first = done if first is None else first
         if monotonic() - latest > LOG_INTERVAL_SECONDS:
             latest = monotonic()
-            note(f"  {done / total:.0%}" if total else f"  {done} done")
+            line = f"  {done / total:.0%}" if total else f"  {done} done"
+            if total and done > first:
+                left = round((latest - began) * (total - done) / (done - first))
+                line += f", {timedelta(seconds=left)} left"
+            note(line)
 
     return log

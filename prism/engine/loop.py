@@ -2,8 +2,8 @@
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -27,40 +27,26 @@ class Engine:
         )
         self._thread.start()
 
-    @contextmanager
-    def running(self, jobs: Sequence[Job[Result]]) -> Iterator[list[Iterator[Result]]]:
-        """Gives each job's results. Those unfinished when the caller leaves are cancelled."""
+    @property
+    def batch(self) -> Batch[Any]:
         self._require_open()
+        if (batch := self._batch) is None:
+            raise PrismError(_CLOSED)
+        return batch
+
+    @contextmanager
+    def running(self, jobs: Sequence[Job[Any]]) -> Iterator[None]:
+        """Jobs that are unfinished when the caller leaves are cancelled."""
         try:
             self._inbox.put(jobs)
-            yield [self._results(job) for job in jobs]
+            self._require_open()  # Second, so that a closing engine either sees them or is seen.
+            yield
         finally:
             for job in jobs:
                 job.cancelled = not job.finished
             self._interrupt(force=False)
 
-    def close(self) -> None:
-        self._closed = True
-        self._inbox.put([])
-        while self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._interrupt(force=True)  # Repeated, since it misses a step that is about to start.
-            self._thread.join(timeout=0.02)
-
-    def _serve(self, batch: Batch[Any]) -> None:
-        error = PrismError(_CLOSED)
-        try:
-            while not self._closed:
-                if batch.idle or not self._inbox.empty():
-                    batch.waiting.extend(self._inbox.get())
-                else:
-                    batch.step()
-        except BaseException as cause:
-            error = PrismError(f"{_CLOSED}, because its engine failed: {cause!r}")
-            error.__cause__ = cause
-        self._closed, self._batch = True, None
-        batch.close(error)
-
-    def _results(self, job: Job[Result]) -> Iterator[Result]:
+    def results(self, job: Job[Result]) -> Iterator[Result]:
         while True:
             try:
                 # Not every system lets Ctrl-C end a wait that has no timeout.
@@ -70,9 +56,49 @@ class Engine:
                 continue
             if result is None:
                 return
-            if isinstance(result, BaseException):
-                raise result
-            yield result
+            yield _unless_error(result)
+
+    async def awaited_results(self, job: Job[Result]) -> AsyncIterator[Result]:
+        import asyncio  # Slow to import, and already there if this runs.
+
+        loop, more = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(more.set)
+
+        job.wake = wake
+        while True:
+            if job.outbox.empty():
+                await more.wait()
+                more.clear()
+            elif (result := job.outbox.get()) is None:
+                return
+            else:
+                yield _unless_error(result)
+
+    def close(self) -> None:
+        self._closed = True
+        self._inbox.put([])
+        while self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._interrupt(force=True)  # Repeated, since it misses a step that is about to start.
+            self._thread.join(timeout=0.02)
+
+    def _serve(self, batch: Batch[Any]) -> None:
+        error, waiting = PrismError(_CLOSED), batch.roster.waiting
+        try:
+            while not self._closed:
+                if batch.idle or not self._inbox.empty():
+                    waiting.extend(self._inbox.get())
+                else:
+                    batch.step()
+        except BaseException as cause:
+            error = PrismError(f"{_CLOSED}, because its engine failed: {cause!r}")
+            error.__cause__ = cause
+        self._closed, self._batch = True, None
+        while not self._inbox.empty():
+            waiting.extend(self._inbox.get())
+        batch.close(error)
 
     def _interrupt(self, force: bool) -> None:
         if batch := self._batch:
@@ -85,3 +111,9 @@ class Engine:
             )
         if self._closed:
             raise PrismError(_CLOSED)
+
+
+def _unless_error(result: Result | BaseException) -> Result:
+    if isinstance(result, BaseException):
+        raise result
+    return result

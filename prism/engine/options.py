@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from prism.errors import RequestError
+from prism.text import Grammar, answer_grammar
 
 
 class Options(TypedDict, total=False):
@@ -30,6 +31,21 @@ class Options(TypedDict, total=False):
     ignore_eos: bool | None
     draft: int | None
     cache: bool | None
+    logprobs: int | None
+    prompt_logprobs: int | None
+    schema: Mapping[str, Any] | str | type | None
+    regex: str | None
+    grammar: str | None
+
+
+class ChatOptions(Options, total=False):
+    """`chat` takes these as well."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    reasoning: bool | str | None
+    variables: Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -51,8 +67,14 @@ class Settings:
     ignore_eos: bool = False
     draft: int | None = None
     cache: bool = True
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    grammar: Grammar | None = None
+    """Of the schema, regex or grammar that was given."""
 
 
+MAX_ALTERNATIVES = 20
+_GRAMMARS = ("schema", "regex", "grammar")
 _LARGE = 1e6
 # The kind of each number, and the least and the most that it may be.
 _NUMBERS: dict[str, tuple[type, float, float]] = {
@@ -67,6 +89,8 @@ _NUMBERS: dict[str, tuple[type, float, float]] = {
     "frequency_penalty": (float, -_LARGE, _LARGE),
     "seed": (int, -1, math.inf),
     "draft": (int, 0, math.inf),
+    "logprobs": (int, 0, MAX_ALTERNATIVES),
+    "prompt_logprobs": (int, 0, MAX_ALTERNATIVES),
 }
 _FILE_KEYS = {
     "temperature": "temp",
@@ -78,15 +102,22 @@ _FILE_KEYS = {
 }
 
 
-def settle(options: Options, metadata: Mapping[str, Any], vocabulary: int) -> Settings:
+def split_chat_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those that `generate` takes too, and those for the template."""
+    _refuse_unknown(options, ChatOptions.__annotations__)
+    shared = {name: x for name, x in options.items() if name in Options.__annotations__}
+    return shared, {name: x for name, x in options.items() if name not in shared}
+
+
+def settle(options: Mapping[str, Any], metadata: Mapping[str, Any], vocabulary: int) -> Settings:
     """The caller's value beats the file's, which beats the built-in one, field by field."""
-    chosen: dict[str, Any] = {}
-    for name, value in options.items():
-        if name not in Options.__annotations__:
-            known = ", ".join(Options.__annotations__)
-            raise RequestError(f"there is no option {name!r}; the options are {known}")
-        if value is not None:
-            chosen[name] = _check(name, value, vocabulary)
+    _refuse_unknown(options, Options.__annotations__)
+    chosen = {
+        name: _check(name, value, vocabulary)
+        for name, value in options.items()
+        if value is not None and name not in _GRAMMARS
+    }
+    chosen["grammar"] = answer_grammar(*map(options.get, _GRAMMARS))
     for name, suffix in _FILE_KEYS.items():
         if name not in chosen and (key := f"general.sampling.{suffix}") in metadata:
             chosen[name] = number(f"the file's {key}", metadata[key], *_NUMBERS[name])
@@ -108,6 +139,12 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise RequestError(f"{name} must be True or False, not {value!r}")
     return bool(value)
+
+
+def _refuse_unknown(options: Mapping[str, Any], known: Mapping[str, Any]) -> None:
+    for name in options:
+        if name not in known:
+            raise RequestError(f"there is no option {name!r}; the options are {', '.join(known)}")
 
 
 def _check(name: str, value: Any, vocabulary: int) -> Any:

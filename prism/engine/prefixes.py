@@ -1,37 +1,61 @@
-"""The memory of finished sequences, kept so that a later prompt need not repeat the work."""
+"""The memory of finished sequences and snapshots, so that a later prompt need not repeat work."""
 
-from collections.abc import Sequence
+from collections import Counter
 from typing import Generic
 
-from prism.backends.interface import Needs, P, Program
+from prism.backends.interface import P, Store
+from prism.engine.ledger import Lease, Ledger
 from prism.engine.memory import Memory
 
-SPARE_TOKENS = 4096
-"""The latest sequence is always kept. Older ones stay while they total no more than this."""
+MAX_KEPT = 64
+SHARE_OF_ROOM = 0.25
+"""So that a model does not come to fill the machine just because it may."""
+_ALWAYS_KEPT = 3
+"""The latest sequence and its snapshots go only when a request needs their room."""
+_STRIDE = 256
 
 
 class Prefixes(Generic[P]):
-    def __init__(self, program: Program[P], needs: Needs) -> None:
-        self._program, self._needs = program, needs
-        self._kept: list[tuple[list[int], Memory[P]]] = []
+    def __init__(self, ledger: Ledger[P]) -> None:
+        self._ledger = ledger
+        self.kept: dict[Memory[P], list[int]] = {}
+        """Each memory with its tokens, the least recently used first."""
 
-    def keep(self, tokens: list[int], memory: Memory[P]) -> None:
-        older, room = [], SPARE_TOKENS
-        for known, its_memory in self._kept:
-            if known != tokens[: len(known)] and (room := room - its_memory.size) >= 0:
-                older.append((known, its_memory))
-        self._kept = [(tokens, memory), *older]
+    def keep(self, memory: Memory[P], tokens: list[int]) -> None:
+        tokens = tokens[: memory.length]
+        self.kept = {
+            older: known
+            for older, known in self.kept.items()
+            if memory.resumes_at(common_length(known, tokens)) < len(known)
+        }
+        self.kept[memory] = tokens
+        for _ in range(len(self.kept) - self._affordable()):
+            self.evict()
 
-    def find(self, tokens: list[int]) -> tuple[int, Memory[P]]:
-        """How many of the tokens need not be read again, and a new memory that holds them."""
-        longest, source = 0, None
-        for known, memory in self._kept:
-            length = _common_length(known, tokens)
-            if length > longest and memory.resumes_at(length):
-                longest, source = length, memory
-        return longest, source.fork(longest) if source else Memory(self._program, self._needs)
+    def touch(self, memory: Memory[P]) -> None:
+        if memory in self.kept:
+            self.kept[memory] = self.kept.pop(memory)
+
+    def evict(self) -> bool:
+        if not self.kept:
+            return False
+        del self.kept[next(iter(self.kept))]
+        return True
+
+    def _affordable(self) -> int:
+        """How many of the most recent may stay. A page that they share counts once."""
+        if not self._ledger.fits(self._ledger.counts, SHARE_OF_ROOM):
+            seen, counts = set[Lease[P]](), Counter[Store]()
+            for place, memory in enumerate(reversed(self.kept)):
+                counts.update(lease.store for lease in memory.leases() - seen)
+                seen |= memory.leases()
+                if not self._ledger.fits(counts, SHARE_OF_ROOM):
+                    return min(max(place, _ALWAYS_KEPT), MAX_KEPT)
+        return MAX_KEPT
 
 
-def _common_length(these: Sequence[int], those: Sequence[int]) -> int:
-    differences = (index for index, (a, b) in enumerate(zip(these, those, strict=False)) if a != b)
-    return next(differences, min(len(these), len(those)))
+def common_length(these: list[int], those: list[int]) -> int:
+    start, end = 0, min(len(these), len(those))
+    while start < end and these[start : start + _STRIDE] == those[start : start + _STRIDE]:
+        start += _STRIDE
+    return next((at for at in range(start, end) if these[at] != those[at]), end)

@@ -24,14 +24,27 @@ class Sampler:
         self._biased = np.array(list(bias), np.intp)
         self._bias = np.array(list(bias.values()), np.float32)
 
+    @property
+    def candidates(self) -> int:
+        """How many of the highest logits are enough to choose from, or 0 if all are needed."""
+        settings = self._settings
+        count = 1 if settings.temperature <= 0 else settings.top_k
+        penalties = (
+            settings.repeat_penalty - 1,
+            settings.presence_penalty,
+            settings.frequency_penalty,
+        )
+        if count <= 0 or min(penalties) < 0 or (self._bias > 0).any():
+            return 0
+        return count + len(self._bias) + any(penalties) * settings.repeat_last_n
+
     def sample(self, logits: Floats, history: Sequence[int]) -> int:
-        """Overwrites `logits`. The history includes the prompt."""
-        require_finite(logits)
+        """Overwrites `logits`, of which none may be NaN. The history includes the prompt."""
         logits[self._biased] += self._bias
         penalise(logits, history, self._settings)
         best = int(logits.argmax())
         if logits[best] == -math.inf:
-            raise RequestError("logit_bias rules out every token")
+            raise RequestError("logit_bias rules out every token that may come next")
         if self._settings.temperature <= 0:
             return best
         tokens = survivors(logits, self._settings)
@@ -60,7 +73,8 @@ def penalise(logits: Floats, history: Sequence[int], settings: Settings) -> None
 
 def survivors(logits: Floats, settings: Settings) -> NDArray[np.intp]:
     """The tokens that pass top-k, top-p and min-p. The best always does."""
-    tokens = _top(logits, settings.top_k)
+    has_top = 0 < settings.top_k < len(logits)
+    tokens = np.sort(highest(logits, settings.top_k)) if has_top else np.arange(len(logits))
     values = logits if len(tokens) == len(logits) else logits[tokens]
     weights = np.exp(values - values.max())
     total = weights.sum(dtype=np.float64)
@@ -75,13 +89,12 @@ def survivors(logits: Floats, settings: Settings) -> NDArray[np.intp]:
     return tokens[kept]
 
 
-def _top(logits: Floats, count: int) -> NDArray[np.intp]:
-    if not 0 < count < len(logits):
-        return np.arange(len(logits))
-    floor = -math.inf
+def highest(logits: Floats, count: int) -> NDArray[np.intp]:
+    """Best first, and the lower token first in a tie. None that is ruled out."""
+    floor = np.finfo(np.float32).min
     if count < _COLUMNS <= len(logits):
         # At least `count` logits reach this floor, and few more. It costs less than a partition.
         peaks = logits[: len(logits) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS).max(axis=0)
-        floor = np.partition(peaks, -count)[-count]
+        floor = max(floor, np.partition(peaks, -count)[-count])
     tokens = np.flatnonzero(logits >= floor)
-    return np.sort(tokens[np.argsort(-logits[tokens], kind="stable")[:count]])
+    return tokens[np.argsort(-logits[tokens], kind="stable")[:count]]

@@ -158,6 +158,8 @@ class Attention(Op):
     """If set, scaled scores become softcap * tanh(score / softcap)."""
     causal: bool = True
     """If not, a token sees all of its span, which must be the whole sequence."""
+    bits: int = 16
+    """In each stored key and value: 16 or 8."""
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ class Assembler:
         per_item: int = 1,
         parts: int = 1,
         scratch: int = 0,
+        choices: tuple[Any, ...] = (),
     ) -> None:
         """Each of a node's instructions counts as writing its results, so barriers part them."""
         reads, writes = self._extents(node.sources), self._extents(node.results)
@@ -57,7 +58,8 @@ class Assembler:
         self._read += reads
         self._written += writes
         self.scratch_bytes = max(self.scratch_bytes, scratch)
-        addresses = self.kernels.address(kernel), self.records.add(record), units or self.rows(node)
+        address = self.kernels.address(kernel, *choices)
+        addresses = address, self.records.add(record), units or self.rows(node)
         self.table.append(
             Lowered(node, kernel, operands.Instruction(*addresses, per_item, parts, barrier))
         )
@@ -76,6 +78,10 @@ class Assembler:
         if (key, nbytes) not in self._buffers:
             self._buffers[key, nbytes] = allocate(nbytes)
         return int(self._buffers[key, nbytes].ctypes.data)
+
+    @property
+    def buffer_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self._buffers.values())
 
     def clear_counters(self) -> None:
         """An interrupted step may have left some half counted."""

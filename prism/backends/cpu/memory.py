@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import sys
+from typing import Any
 
 import numpy as np
 
@@ -31,6 +32,15 @@ def allocate(nbytes: int, huge_pages: bool = False) -> Bytes:
         with contextlib.suppress(OSError):  # The kernel may be built without them.
             mapping.madvise(mmap.MADV_HUGEPAGE, start, nbytes // _HUGE_PAGE * _HUGE_PAGE)
     return memory[start : start + nbytes]
+
+
+def discard(memory: Bytes) -> None:
+    """Lets the system have back a part of what `allocate` gave. Its contents become arbitrary."""
+    if hasattr(mmap, "MADV_DONTNEED") and memory.size >= 2 * mmap.PAGESIZE:
+        whole: Any = memory.base
+        start = round_up(memory.ctypes.data - whole.ctypes.data, mmap.PAGESIZE)
+        end = (memory.ctypes.data - whole.ctypes.data + memory.size) // mmap.PAGESIZE
+        whole.base.obj.madvise(mmap.MADV_DONTNEED, start, end * mmap.PAGESIZE - start)
 
 
 def round_up(count: int, multiple: int) -> int:

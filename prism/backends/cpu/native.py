@@ -63,6 +63,13 @@ class Kernels:
         self._progress("Compiling kernels for this CPU (once)", self.compiled, total)
 
 
+class NoKernels(Kernels):
+    """For a program that is laid out, but never run."""
+
+    def address(self, factory: str, *choices: Any) -> int:
+        return 0
+
+
 def target_machine(features: tuple[str, ...] = ()) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
@@ -81,8 +88,8 @@ def _source_key() -> str:
     """Covers all that machine code is made from, so that stale code never runs."""
     key = hashlib.sha256(f"{llvm.get_process_triple()} {llvmlite.__version__}".encode())
     package = Path(formats.__file__).parents[1]
-    for folder in ("backends", "formats", "graph"):
-        for source in sorted((package / folder).rglob("*.py")):
+    for pattern in ("backends/cpu/**/*.py", "backends/interface.py", "formats/*.py", "graph/*.py"):
+        for source in sorted(package.glob(pattern)):
             key.update(source.read_bytes())
     return key.hexdigest()[:16]
 

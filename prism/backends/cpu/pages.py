@@ -1,25 +1,31 @@
 """Pages of attention state. They are cut from larger slabs, so that huge pages cover them."""
 
-from prism.backends.cpu.memory import allocate
+from prism.backends.cpu.memory import allocate, discard
 from prism.formats.fields import Bytes
 
 _SLAB_BYTES = 64 << 20
 
 
 class PageStore:
-    """Pages that nothing refers to are used again, so memory stays at its high-water mark."""
+    """One page that nothing refers to stays ready. The others' memory goes back to the system."""
 
     def __init__(self, page_bytes: int) -> None:
         self._page_bytes = page_bytes
-        self.spare: list[Bytes] = []
+        self._ready: list[Bytes] = []
+        self._untouched: list[Bytes] = []
 
     def take(self) -> "CpuPage":
         """Its contents are arbitrary."""
-        if not self.spare:
+        if not (self._ready or self._untouched):
             count = _SLAB_BYTES // max(self._page_bytes, 1 << 16) + 1
             slab = allocate(count * self._page_bytes, huge_pages=True)
-            self.spare.extend(slab.reshape(count, self._page_bytes)[::-1])
-        return CpuPage(self, self.spare.pop())
+            self._untouched.extend(slab.reshape(count, self._page_bytes)[::-1])
+        return CpuPage(self, (self._ready or self._untouched).pop())
+
+    def give_back(self, memory: Bytes) -> None:
+        if self._ready:
+            discard(memory)
+        (self._untouched if self._ready else self._ready).append(memory)
 
 
 class CpuPage:
@@ -33,4 +39,4 @@ class CpuPage:
         return page
 
     def __del__(self) -> None:
-        self._store.spare.append(self._memory)
+        self._store.give_back(self._memory)

@@ -88,7 +88,7 @@ def _work(lowered: Lowered, step: StepRecord) -> tuple[str, int, int]:
             seen = np.arange(span.start, end) + 1 if head.causal else np.full(span.count, end)
             pairs += int(np.minimum(seen, head.window or end).sum())
             positions += min(end, head.window + span.count - 1) if head.window else end
-        nbytes = 2 * positions * named["key"].shape[1] * width
+        nbytes = head.bits // 8 * positions * named["key"].shape[1] * width
         return "attention", nbytes, 2 * pairs * named["x"].shape[1] * width
     name = type(head).__name__.lower() if head else "elementwise"
     name = "store keys and values" if isinstance(head, ops.Attention) else name

@@ -48,7 +48,7 @@ class Weights:
                     stacklevel=2,
                 )
             self._offsets, end = {}, 0
-        self._memory = allocate(end, huge_pages=True)
+        self.nbytes, self._memory = end, allocate(end, huge_pages=True)
 
     def formats(self, weight: Tensor) -> tuple[Format, Format, Format]:
         """Its type in the file, in a panel, and in a wide panel."""
