@@ -1,7 +1,8 @@
-"""Kinds of tensor type, and their NumPy decoders."""
+"""Kinds of tensor type, and their NumPy decoders and encoders."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -53,9 +54,22 @@ class FloatFormat(Format):
     def decode_blocks(self, blocks: Bytes) -> Floats:
         return self.value.read(blocks, 1)
 
+    def encode(self, values: Floats) -> Bytes:
+        """The inverse of `decode`."""
+        blocks = np.zeros((values.size, self.size), np.uint8)
+        self.value.write(blocks, values.reshape(-1, 1))
+        return blocks.reshape(*values.shape[:-1], -1)
+
     @property
     def planes(self) -> Planes:
         return self.value.planes
+
+
+class Factors(NamedTuple):
+    """The two parts of a `Scale`: [blocks, 1] and [blocks, groups]."""
+
+    block: Floats
+    groups: Floats
 
 
 @dataclass(frozen=True)
@@ -68,6 +82,11 @@ class Scale:
     def read(self, blocks: Bytes, groups: int) -> Floats:
         scale = self.block.read(blocks, 1) if self.block else np.ones(1, np.float32)
         return scale * self.groups.read(blocks, groups) if self.groups else scale
+
+    def write(self, blocks: Bytes, factors: Factors) -> None:
+        for field, values in zip((self.block, self.groups), factors, strict=True):
+            if field:
+                field.write(blocks, values)
 
     @property
     def planes(self) -> Planes:
@@ -90,6 +109,24 @@ class BlockFormat(Format):
         if self.minimum:
             values -= self.minimum.read(blocks, groups)[..., np.newaxis]
         return values
+
+    def encode_blocks(self, codes: Floats, scale: Factors, minimum: Factors | None = None) -> Bytes:
+        """Stores what a quantiser has chosen. The codes are [blocks, weights]."""
+        assert isinstance(self.codes, Integers)
+        blocks = np.zeros((len(codes), self.size), np.uint8)
+        self.codes.write(blocks, codes)
+        self.scale.write(blocks, scale)
+        if self.minimum and minimum:
+            self.minimum.write(blocks, minimum)
+        return blocks
+
+    def rescale(self, raw: Bytes, factors: Floats) -> Bytes:
+        """Rows of bytes [rows, row bytes], each times its factor. The codes stay as they are."""
+        blocks = raw.reshape(-1, self.size).copy()
+        factors = factors.repeat(len(blocks) // len(raw))[:, np.newaxis]
+        for field in (part.block for part in (self.scale, self.minimum) if part and part.block):
+            field.write(blocks, field.read(blocks, 1) * factors)
+        return blocks.reshape(raw.shape)
 
     @property
     def planes(self) -> Planes:

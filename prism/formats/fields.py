@@ -1,7 +1,8 @@
 """The vocabulary of a format declaration: where numbers lie in a block, and what they mean.
 
 A field holds a sequence of values. Its `read` takes blocks as a uint8 array [blocks, bytes] and
-gives the first `count` values of each. Backends interpret the same declarations in their own way.
+gives the first `count` values of each, and its `write` stores values [blocks, count]. Backends
+interpret the same declarations in their own way.
 """
 
 from dataclasses import dataclass
@@ -47,6 +48,17 @@ class Bits:
         word >>= shift.astype(np.uint32)
         return word & np.uint32((1 << self.width) - 1)
 
+    def write(self, blocks: Bytes, values: NDArray[np.uint32]) -> None:
+        """Only the low bits of each value are stored."""
+        byte, shift = np.divmod(self.position(np.arange(values.shape[1])), 8)
+        # Values that start at the same bit of a byte never share one.
+        for start in set(shift.tolist()):
+            word, mask = values[:, shift == start] << start, (1 << self.width) - 1 << start
+            for more in range((start + self.width + 7) // 8):
+                places, own = byte[shift == start] + more, np.uint8(mask >> 8 * more & 255)
+                new = (word >> 8 * more).astype(np.uint8)
+                blocks[:, places] = blocks[:, places] & ~own | new & own
+
 
 def strided(offset: int, width: int, stride: int) -> Bits:
     """Values packed so that those which share a byte lie `stride` apart."""
@@ -66,6 +78,11 @@ def read_planes(planes: Planes, blocks: Bytes, count: int) -> NDArray[np.uint32]
     for index, plane in enumerate(planes[1:], 1):
         values |= plane.read(blocks, count) << width_of(planes[:index])
     return values
+
+
+def write_planes(planes: Planes, blocks: Bytes, values: NDArray[np.uint32]) -> None:
+    for index, plane in enumerate(planes):
+        plane.write(blocks, values >> width_of(planes[:index]))
 
 
 @dataclass(frozen=True)
@@ -88,6 +105,12 @@ class Integers:
 
     def read(self, blocks: Bytes, count: int) -> Floats:
         return np.array(self.values, np.float32)[read_planes(self.planes, blocks, count)]
+
+    def write(self, blocks: Bytes, values: Floats) -> None:
+        least = min(self.values)
+        raw = np.zeros(max(self.values) - least + 1, np.uint32)
+        raw[np.subtract(self.values, least)] = range(len(self.values))
+        write_planes(self.planes, blocks, raw[(values - least).astype(np.intp)])
 
 
 class Encoding(Enum):
@@ -132,6 +155,12 @@ class Reals:
             case Encoding.POWER:
                 values = np.ldexp(np.float32(1), raw.astype(np.int32) - 128)
         return values * np.float32(self.times)
+
+    def write(self, blocks: Bytes, values: Floats) -> None:
+        """Each value is rounded to the nearest. Only F32 and F16 can be written."""
+        size = {Encoding.F32: 4, Encoding.F16: 2}[self.encoding]
+        raw = (values / np.float32(self.times)).astype(f"f{size}").view(f"u{size}")
+        write_planes(self.planes, blocks, raw.astype(np.uint32))
 
 
 def half(offset: int, times: float = 1.0) -> Reals:
