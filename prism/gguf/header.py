@@ -48,6 +48,8 @@ class Header:
     tensors: list[TensorEntry]
     alignment: int
     data_start: int
+    setting_bytes: dict[str, slice]
+    """Where each setting lies in the file, with its name and type."""
 
 
 def parse_header(path: Path, content: mmap) -> Header:
@@ -55,18 +57,20 @@ def parse_header(path: Path, content: mmap) -> Header:
     _check_signature(cursor)
     tensor_count = cursor.count("the list of tensors")
     values: dict[str, Any] = {}
+    places = {}
     for _ in range(cursor.count("the list of settings")):
-        key = cursor.string("the name of a setting")
+        start, key = cursor.position, cursor.string("the name of a setting")
         if key in values:
             raise damaged(path, f"the setting {key!r} appears twice")
         values[key] = _read_value(cursor, f"the setting {key!r}")
+        places[key] = slice(start, cursor.position)
     tensors = [_read_tensor_entry(cursor) for _ in range(tensor_count)]
 
     metadata = Metadata(values)
     alignment = metadata.integer("general.alignment", _DEFAULT_ALIGNMENT)
     if alignment <= 0 or alignment.bit_count() != 1:
         raise damaged(path, f"'general.alignment' is {alignment}, which is not a power of two")
-    return Header(metadata, tensors, alignment, align(cursor.position, alignment))
+    return Header(metadata, tensors, alignment, align(cursor.position, alignment), places)
 
 
 def align(offset: int, alignment: int) -> int:
