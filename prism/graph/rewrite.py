@@ -1,4 +1,4 @@
-"""Making a changed copy of a graph, and the pass that skips rows which no output needs."""
+"""Making a changed copy of a graph, and the passes that choose the rows to compute."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,6 +24,17 @@ class Copies(dict[Tensor, Tensor]):
         else:
             Node(node.op, tuple(sources), results)
         self.update(zip(node.results, results, strict=True))
+
+
+def keep_every_row(graph: Graph) -> Graph:
+    """Leave out each `Select`, so that all results have a row for every token."""
+    copies = Copies()
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Select):
+            copies[node.results[0]] = copies[node.sources[1]]
+        else:
+            copies.repeat(node)
+    return Graph(copies[x] for x in graph.outputs)
 
 
 def select_early(graph: Graph) -> Graph:
