@@ -8,11 +8,11 @@ import hashlib
 import os
 import re
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from prism.conversion import store
 from prism.conversion.layout import CONFIG, MODULES, WEIGHTS, WEIGHTS_INDEX, is_checkpoint_file
+from prism.conversion.writing import atomically, protect
 from prism.errors import ModelError, RequestError
 from prism.gguf.variants import default_variant, gguf_variants
 from prism.progress import Progress, silent
@@ -20,25 +20,31 @@ from prism.progress import Progress, silent
 if TYPE_CHECKING:
     from prism.gguf.hub import HubRepo
 
-TYPES = ("Q8_0", "F16", "BF16", "F32")
+_FLOATS = ("F16", "BF16", "F32")
+TYPES = ("Q8_0", *_FLOATS)
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
-def resolve(model: str | os.PathLike[str], progress: Progress = silent) -> Path:
+def resolve(
+    model: str | os.PathLike[str], progress: Progress = silent, precise: bool = False
+) -> Path:
     """The GGUF file for a path, a checkpoint folder or `owner/repo`, made or fetched if need be.
 
-    The last two take a suffix that names a quantisation, as in `owner/repo:Q4_K_M`.
+    The last two take a suffix that names a quantisation, as in `owner/repo:Q4_K_M`. Without
+    one, `precise` asks for the least rounded weights there are, in place of the usual default.
     """
     source, label = os.fspath(model), ""
     if ":" in source and not _exists(source):
         source, _, label = source.rpartition(":")
     if _exists(source) and Path(source).is_dir():
-        return _resolve_folder(Path(source).resolve(), label and _checked(label), progress)
+        type = _checked(label) if label else "F16" if precise else ""
+        return _resolve_folder(Path(source).resolve(), type, progress)
     if _exists(os.fspath(model)):
         return Path(model)
-    if path := store.find(source, label):
-        return path
-    return _resolve_repository(_open_repository(model, source), label, progress)
+    for wanted in _FLOATS if precise and not label else [label]:
+        if path := store.find(source, wanted):
+            return path
+    return _resolve_repository(_open_repository(model, source), label, precise, progress)
 
 
 def convert(
@@ -51,28 +57,21 @@ def convert(
     type, out, name = type and _checked(type), Path(out), os.fspath(source)
     checkpoint = Path(name) if _exists(name) else _open_repository(source, name)
     if isinstance(checkpoint, Path):
-        inputs = _checkpoint_files(checkpoint)
-        if _exists(os.fspath(out)) and any(map(out.samefile, inputs)):
-            raise RequestError(f"{out} is part of the checkpoint. Write to another file.")
+        protect(checkpoint_files(checkpoint), out)
     type = type or _default_type(checkpoint)
-    try:
-        if out.is_dir():
-            raise RequestError(f"{out} is a folder. Name the file to write, such as model.gguf.")
-        _convert(checkpoint, out, type, f"Converting to {type}", progress)
-    except OSError as error:
-        raise ModelError(f"Cannot write {out}: {error.strerror}.") from error
+    _convert(checkpoint, out, type, f"Converting to {type}", progress)
     return out
 
 
 def _resolve_folder(folder: Path, type: str, progress: Progress) -> Path:
-    stats = [(path.name, path.stat()) for path in _checkpoint_files(folder)]
+    stats = [(path.name, path.stat()) for path in checkpoint_files(folder)]
     state = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
     fingerprint = hashlib.sha256(ascii(state).encode()).hexdigest()
     default = _default_type(folder)
     return _cached_conversion(folder, str(folder), type or default, progress, default, fingerprint)
 
 
-def _resolve_repository(repo: "HubRepo", label: str, progress: Progress) -> Path:
+def _resolve_repository(repo: "HubRepo", label: str, precise: bool, progress: Progress) -> Path:
     variants = gguf_variants(repo.files)
     has_checkpoint = CONFIG in repo.files and (WEIGHTS in repo.files or WEIGHTS_INDEX in repo.files)
     labels = {known.lower(): known for known in (*(TYPES if has_checkpoint else ()), *variants)}
@@ -80,6 +79,8 @@ def _resolve_repository(repo: "HubRepo", label: str, progress: Progress) -> Path
         raise ModelError(f"{repo.name} holds neither a GGUF model nor a safetensors checkpoint.")
 
     default = default_variant(variants) or (_default_type(repo) if has_checkpoint else None)
+    if precise and not label:
+        label = next((x for x in (*_FLOATS, "Q8_0") if x.lower() in labels), "")
     chosen = labels.get(label.lower()) if label else default
     if chosen is None:
         raise ModelError(
@@ -115,12 +116,10 @@ def _convert(
 ) -> None:
     from prism.conversion.converter import download_checkpoint, write_gguf
 
-    with TemporaryDirectory(prefix=".prism-", dir=out.parent) as scratch:
+    with atomically(out) as draft:
         if not isinstance(checkpoint, Path):
-            checkpoint = download_checkpoint(checkpoint, Path(scratch), progress)
-        draft = Path(scratch, ".draft")
+            checkpoint = download_checkpoint(checkpoint, draft.parent, progress)
         write_gguf(checkpoint, draft, type, stage, progress)
-        draft.replace(out)
 
 
 def _open_repository(typed: str | os.PathLike[str], name: str) -> "HubRepo":
@@ -138,7 +137,7 @@ def _open_repository(typed: str | os.PathLike[str], name: str) -> "HubRepo":
     return HubRepo(name)
 
 
-def _checkpoint_files(folder: Path) -> list[Path]:
+def checkpoint_files(folder: Path) -> list[Path]:
     if not _exists(os.fspath(folder / CONFIG)):
         raise ModelError(f"{folder} is not a checkpoint, which is a directory that has a {CONFIG}.")
     paths = sorted([*folder.glob("*"), *folder.glob("*/*.jinja"), *folder.glob("*/*.json")])

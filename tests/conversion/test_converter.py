@@ -197,7 +197,7 @@ def test_shards_must_lie_beside_their_index(tmp_path):
 
 
 def test_bad_requests(checkpoint, tmp_path):
-    with pytest.raises(RequestError, match="part of the checkpoint"):
+    with pytest.raises(RequestError, match="part of the input"):
         convert(checkpoint, checkpoint / ".." / "tiny" / "model.safetensors")
     with pytest.raises(RequestError, match="is a folder"):
         convert(checkpoint, checkpoint)

@@ -114,6 +114,15 @@ def test_another_cached_quantisation_is_not_the_default(gguf_repo):
     assert resolve("owner/repo").name == "m-Q4_K_M.gguf"
 
 
+def test_a_precise_model_is_the_least_rounded_unless_one_is_named(gguf_repo, checkpoint):
+    assert resolve("owner/repo").name == "m-Q4_K_M.gguf"
+    assert resolve("owner/repo", precise=True).name == "m-q8_0.gguf"
+    gguf_repo.files["m-BF16.gguf"] = b"more"
+    assert resolve("owner/repo", precise=True).name == "m-BF16.gguf"
+    assert resolve("owner/repo:Q4_K_M", precise=True).name == "m-Q4_K_M.gguf"
+    assert embedding_type(resolve(checkpoint, precise=True)) == "F16"
+
+
 def test_the_choices_are_listed(gguf_repo):
     with pytest.raises(ModelError, match=r"no 'F16' model.* 'Q6_K', 'Q4_K_M', 'Q8_0'\.$"):
         resolve("owner/repo:F16")
