@@ -1,7 +1,7 @@
 """The pass that merges plain ops into the few that backends run, so that models stay plain."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
 
 from prism.formats import F32, BlockFormat, ElementType
@@ -15,11 +15,10 @@ INT8_LONG = ElementType("INT8_LONG", 256, 8 * INT8.size)
 """Eight such groups with equal scales. It is coarser, and saves one operation in ten."""
 
 
-def input_type(weight: ElementType, op: Op | None = None) -> ElementType:
+def input_type(weight: ElementType, precise: bool = False) -> ElementType:
     """Long groups go with long blocks, as in llama.cpp, so prism is never the less exact."""
     if not isinstance(weight, BlockFormat):
         return F32
-    precise = isinstance(op, ops.MatMul) and op.precise
     return INT8_LONG if weight.weights == INT8_LONG.weights and not precise else INT8
 
 
@@ -67,9 +66,12 @@ class Fused(Op):
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
 
+    def named(self, node: Node) -> dict[str, Tensor]:
+        return dict(zip(self.inputs + self.outputs, node.sources + node.results, strict=True))
+
     def weights(self, node: Node) -> list[Tensor]:
-        named = zip(self.inputs, node.sources, strict=True)
-        return [x for role, x in named if role in ("weight", "partner")]
+        named = self.named(node)
+        return [named[role] for role in ("weight", "partner") if role in named]
 
     def overwrites(self, slot: int) -> bool:
         if self.inputs[slot] in ("x", "addend"):
@@ -86,10 +88,7 @@ class _Group:
     activation: ops.Activation | None = None
     inputs: dict[str, Tensor] = field(default_factory=dict)
     sum: Tensor | None = None
-
-    @property
-    def input_type(self) -> ElementType:
-        return input_type(self.inputs["weight"].type, self.head) if "weight" in self.inputs else F32
+    input_type: ElementType = F32
 
     def can_write(self, type: ElementType) -> bool:
         """Whether each piece of the result that one thread makes holds whole groups."""
@@ -102,8 +101,12 @@ class _Group:
 
 def fuse(graph: Graph) -> Graph:
     """An equivalent graph of `Fused` nodes, views, and the ops that do not fuse."""
-    graph = select_early(graph)
-    fused = _build(_Matcher(graph).groups(), graph)
+    return merge(select_early(graph))
+
+
+def merge(graph: Graph, precise: Container[Tensor] = ()) -> Graph:
+    """`fuse`, with rows selected where they are. The weights in `precise` take no long groups."""
+    fused = _build(_Matcher(graph, precise).groups(), graph)
     # Level by level, independent nodes such as the three projections are neighbours. They can
     # then share one barrier.
     depth: dict[Node | None, int] = {None: 0}
@@ -116,7 +119,8 @@ def fuse(graph: Graph) -> Graph:
 class _Matcher:
     """Walks back from each result, and peels off the stages of `Fused` from last to first."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, precise: Container[Tensor]) -> None:
+        self.precise = precise
         self.order = {node: index for index, node in enumerate(graph.nodes)}
         self.uses = Counter([*graph.outputs, *(x for node in graph.nodes for x in node.sources)])
         self.taken: set[Node] = set()
@@ -169,9 +173,15 @@ class _Matcher:
         assert isinstance(node.op, Head)
         group.head = node.op
         group.inputs.update(zip(_roles(node.op), node.sources, strict=False))
-        if isinstance(node.op, Product) and "gate" in group.inputs:
-            self.pair(group)
+        if isinstance(node.op, Product):
+            group.input_type = self.input_type(node)
+            if "gate" in group.inputs:
+                self.pair(group)
         return group
+
+    def input_type(self, product: Node) -> ElementType:
+        weight, asked = product.sources[1], product.op == ops.MatMul(precise=True)
+        return input_type(weight.type, asked or weight in self.precise)
 
     def promise(self, x: Tensor) -> tuple[bool, bool, bool, int]:
         """Ranks the two sides of a sum or product: the chain goes on through the higher."""
@@ -185,7 +195,7 @@ class _Matcher:
         if gate.node and isinstance(gate.node.op, Product) and self.uses[gate] == 1:
             x, partner, *rest = gate.node.sources
             shared = [group.inputs[role] for role in ("x", "choices") if role in group.inputs]
-            if [x, *rest] == shared and input_type(partner.type, gate.node.op) == group.input_type:
+            if [x, *rest] == shared and self.input_type(gate.node) == group.input_type:
                 self.taken.add(gate.node)
                 del group.inputs["gate"]
                 group.inputs["partner"] = partner

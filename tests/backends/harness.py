@@ -1,4 +1,4 @@
-"""Runs small graphs on the CPU backend, with guard bytes around every buffer."""
+"""Runs small graphs on a backend, with guard bytes around every buffer."""
 
 import sys
 from contextlib import closing, contextmanager
@@ -9,12 +9,19 @@ import numpy as np
 from prism.backends.cpu import memory
 from prism.backends.cpu.program import CpuProgram
 from prism.backends.interface import PAGE, Span, Store
+from prism.backends.opening import Hardware, open_program
 from prism.backends.reference import ReferenceProgram
 from prism.formats import FORMATS
 from prism.graph import Graph, Tensor
+from prism.progress import silent
 from tests.weights import random_weights
 
 GUARD = 4096
+GPU_DRIFT = 1e-6
+"""How far apart a GPU's results may be for one input, cut in two ways. A CPU's are equal."""
+
+on_gpu = False
+"""Set by the `backend` fixture."""
 
 
 def activation(*shape):
@@ -63,6 +70,24 @@ def cpu_program(*outputs, threads=2, context=2048, **options):
     assert all((guard == 0xA5).all() for guard in guards), "a kernel wrote out of bounds"
 
 
+def gpu_program(*outputs, context=2048, gpu_layers="all", cpu_moe=False, threads=2, repack=None):
+    """The emulator has guards of its own."""
+    hardware = Hardware(threads, None, repack, gpu_layers, cpu_moe)
+    return closing(open_program(Graph(outputs), context, hardware, lambda rows: None, silent))
+
+
+def running(*outputs, **options):
+    """A program on the test's backend."""
+    return (gpu_program if on_gpu else cpu_program)(*outputs, **options)
+
+
+def assert_same(actual, expected, gpu_limit=GPU_DRIFT):
+    if on_gpu:
+        assert error(actual, expected) < gpu_limit
+    else:
+        np.testing.assert_array_equal(actual, expected)
+
+
 def span(program, start, count, pages):
     """`pages` gets a page of each kind for each `PAGE` positions. One recurrent page is used."""
     while PAGE * len(pages) < start + count:
@@ -76,19 +101,19 @@ def rows(inputs, *ranges):
 
 
 def assert_cuts_do_not_matter(y, inputs, cuts, threads):
-    with cpu_program(y, threads=1) as program:
+    with running(y, threads=1) as program:
         (whole,) = run(program, inputs)
-    with cpu_program(y, threads=threads) as program:
+    with running(y, threads=threads) as program:
         pages, start = [], 0
         for count in cuts:
             (part,) = run(program, rows(inputs, (start, start + count)), start, pages)
-            np.testing.assert_array_equal(part, whole[start : start + count])
+            assert_same(part, whole[start : start + count])
             start += count
 
 
 def assert_sequences_do_not_touch(y, inputs, ranges, overshoot=0):
     """With an overshoot, other tokens lie beyond each span's start, as after stepping back."""
-    with cpu_program(y) as program:
+    with running(y) as program:
         (whole,) = run(program, inputs)
         spans = []
         for start, end in ranges:
@@ -97,7 +122,7 @@ def assert_sequences_do_not_touch(y, inputs, ranges, overshoot=0):
                 run(program, rows(inputs, (0, start), (1, 1 + overshoot)), pages=pages)
             spans.append(span(program, start, end - start, pages))
         (mixed,) = program.run(spans, rows(inputs, *ranges))
-        np.testing.assert_array_equal(mixed, np.concatenate([whole[a:b] for a, b in ranges]))
+        assert_same(mixed, np.concatenate([whole[a:b] for a, b in ranges]))
 
 
 def run(program, inputs, start=0, pages=None):
@@ -110,10 +135,10 @@ def reference(outputs, inputs, start=0):
     return run(ReferenceProgram(Graph(outputs)), inputs, start)
 
 
-def check(outputs, inputs, limit=1e-11, **options):
-    """The CPU's results, once they have been found close to the reference's."""
-    with cpu_program(*outputs, **options) as program:
+def check(outputs, inputs, limit=1e-11, gpu_limit=None, **options):
+    """The backend's results, once they have been found close to the reference's."""
+    with running(*outputs, **options) as program:
         results = run(program, inputs)
     for actual, expected in zip(results, reference(outputs, inputs), strict=True):
-        assert error(actual, expected) < limit
+        assert error(actual, expected) < (gpu_limit if on_gpu and gpu_limit else limit)
     return results

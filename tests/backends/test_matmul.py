@@ -4,14 +4,16 @@ import pytest
 from prism.formats import FORMATS, FloatFormat
 from prism.graph import Tensor, ops
 from prism.graph.ops import Activation
+from tests.backends import harness
 from tests.backends.harness import (
     activation,
+    assert_same,
     check,
-    cpu_program,
     error,
     normal,
     reference,
     run,
+    running,
     weight,
 )
 
@@ -22,14 +24,14 @@ def exact_in_int8(tokens, width, run_length=32):
     """Inputs that lose nothing as int8, so that any error is the kernel's own."""
     rng = np.random.default_rng(1)
     groups = rng.integers(-127, 128, (tokens, width // run_length, run_length))
-    groups[..., 5] = rng.choice([-127, 127], groups.shape[:2])
+    groups[..., 5::32] = rng.choice([-127, 127], (*groups.shape[:2], 1))
     return (groups * 2.0 ** rng.integers(-9, -5, (tokens, width // run_length, 1))).reshape(
         tokens, -1
     )
 
 
 @pytest.mark.parametrize("type", FORMATS)
-def test_every_type_in_every_tile(isa, type):
+def test_every_type_in_every_tile(backend, type):
     width = 512 if FORMATS[type].weights > 32 else 96
     w, x, ids = weight(type, 75, width), activation(29, width), ops.indices("ids", 29)
     inputs = {
@@ -38,30 +40,31 @@ def test_every_type_in_every_tile(isa, type):
     }
     outputs = ops.matmul(x, w), ops.lookup(ids, w)
     product, rows = reference(outputs, inputs)
-    with cpu_program(*outputs) as program:
+    with running(*outputs) as program:
         whole, looked_up = run(program, inputs)
         assert error(whole, product) < 1e-11
         np.testing.assert_array_equal(looked_up, rows)
         for count in (*range(1, 13), *range(24, 29)):
             part, _ = run(program, {tensor: values[:count] for tensor, values in inputs.items()})
-            np.testing.assert_array_equal(part, whole[:count])
-    with cpu_program(*outputs, repack=False) as program:
+            assert_same(part, whole[:count], gpu_limit=1e-12)
+    with running(*outputs, repack=False) as program:
         np.testing.assert_array_equal(run(program, inputs)[0], whole)
 
 
 @pytest.mark.parametrize("type", FORMATS)
-def test_every_bit_pattern_of_a_scale(isa, type):
+def test_every_bit_pattern_of_a_scale(backend, type):
     format = FORMATS[type]
     raw = np.random.default_rng(0).integers(0, 256, (512, format.row_bytes(256)), np.uint8)
     ids, inputs = ops.indices("ids", 512), np.arange(512)
-    with cpu_program(ops.lookup(ids, Tensor((512, 256), format, data=raw))) as program:
+    with running(ops.lookup(ids, Tensor((512, 256), format, data=raw))) as program:
         (rows,) = run(program, {ids: inputs})
     with np.errstate(all="ignore"):
-        np.testing.assert_array_equal(rows, format.decode(raw))
+        # A GPU takes float32 values below 1.2e-38 for zeros.
+        np.testing.assert_allclose(rows, format.decode(raw), rtol=0, atol=harness.on_gpu * 2e-37)
 
 
 @pytest.mark.parametrize("type", ["Q8_0", "IQ4_NL", "Q6_K", "Q5_K", "Q4_0", "IQ3_XXS"])
-def test_the_largest_products_do_not_saturate(isa, type):
+def test_the_largest_products_do_not_saturate(backend, type):
     w, x = weight(type, 32, 256), activation(32, 256)
     values = w.type.decode(w.data)
     check([ops.matmul(x, w)], {x: np.where(values < values.mean(), -127.0, 127.0)})
@@ -70,7 +73,7 @@ def test_the_largest_products_do_not_saturate(isa, type):
 @pytest.mark.parametrize("type", ["F32", "Q8_0"])
 @pytest.mark.parametrize("function", Activation)
 @pytest.mark.parametrize("rows", [64, 45])
-def test_epilogue(isa, type, function, rows):
+def test_epilogue(backend, type, function, rows):
     x, gate, residual = activation(19, 64), activation(19, rows), activation(19, rows)
     y = ops.matmul(x, weight(type, rows, 64))
     y = ops.add(ops.multiply(y, ops.constant(5 * normal(rows))), ops.constant(normal(rows, seed=1)))
@@ -83,7 +86,7 @@ def test_epilogue(isa, type, function, rows):
     "types", [("Q4_0", "Q8_0", "Q5_1"), ("F16", "BF16", "Q8_0"), ("Q8_0", "F32", "F16")]
 )
 @pytest.mark.parametrize("tokens", [1, 300])
-def test_gated_feed_forward(isa, types, tokens):
+def test_gated_feed_forward(backend, types, tokens):
     x = activation(tokens, 64)
     gate, up = (ops.matmul(x, weight(type, 96, 64, seed)) for seed, type in enumerate(types[:2]))
     hidden = ops.multiply(ops.activate(gate, Activation.SILU), up)
@@ -99,7 +102,7 @@ def test_a_precise_matmul_has_a_scale_for_every_32_inputs(isa, tokens):
     assert error(coarse, precise) > 1e-6
 
 
-def test_one_input_feeds_matmuls_that_want_it_in_three_forms(isa):
+def test_one_input_feeds_matmuls_that_want_it_in_three_forms(backend):
     x = activation(3, 512)
     normed = ops.normalise(x, ops.Norm.RMS)
     hidden = ops.matmul(normed, weight("Q6_K", 256, 512))
@@ -110,22 +113,22 @@ def test_one_input_feeds_matmuls_that_want_it_in_three_forms(isa):
 
 
 @pytest.mark.parametrize("type", ["F32", "F16", "BF16", "F8_E4M3"])
-def test_floats_take_any_width(isa, type):
+def test_floats_take_any_width(backend, type):
     assert isinstance(FORMATS[type], FloatFormat)
     x = activation(21, 37)
     check([ops.matmul(x, weight(type, 3, 37))], {x: normal(21, 37)})
 
 
 @pytest.mark.parametrize("size", [1e-20, 1e6, 1e20])
-def test_inputs_far_outside_the_range_of_a_half(isa, size):
+def test_inputs_far_outside_the_range_of_a_half(backend, size):
     x = activation(2, 64)
     check([ops.matmul(x, weight("Q4_0", 32, 64))], {x: size * normal(2, 64)}, INT8_ERROR)
 
 
-def test_zeros_stay_zeros_and_a_nan_stays_in_its_row(isa):
+def test_zeros_stay_zeros_and_a_nan_stays_in_its_row(backend):
     x, values = activation(3, 64), normal(3, 64)
     values[0], values[1, 40] = 0, np.nan
-    with cpu_program(ops.matmul(x, weight("Q4_1", 32, 64))) as program:
+    with running(ops.matmul(x, weight("Q4_1", 32, 64))) as program:
         (y,) = run(program, {x: values})
     assert (y[0] == 0).all()
     assert np.isnan(y[1]).all()
@@ -133,10 +136,10 @@ def test_zeros_stay_zeros_and_a_nan_stays_in_its_row(isa):
 
 
 @pytest.mark.parametrize("token", [-1, 10])
-def test_an_id_outside_the_table_never_reaches_the_kernel(token):
+def test_an_id_outside_the_table_never_reaches_the_kernel(backend, token):
     ids = ops.indices("ids", 1)
     with (
-        cpu_program(ops.lookup(ids, weight("F32", 10, 8))) as program,
+        running(ops.lookup(ids, weight("F32", 10, 8))) as program,
         pytest.raises(ValueError, match="from 0 to 9"),
     ):
         run(program, {ids: np.array([token])})

@@ -7,9 +7,9 @@ from tests.backends.harness import (
     activation,
     assert_cuts_do_not_matter,
     check,
-    cpu_program,
     normal,
     run,
+    running,
     weight,
 )
 
@@ -45,16 +45,16 @@ def block(type, width, hidden, extras):
     ("type", "width", "hidden", "limit"),
     [("F32", 40, 19, 1e-11), ("Q8_0", 64, 96, 3e-4), ("Q6_K", 256, 256, 5e-4)],
 )
-def test_a_block_of_experts(isa, type, width, hidden, limit, extras):
+def test_a_block_of_experts(backend, type, width, hidden, limit, extras):
     y, inputs = block(type, width, hidden, extras)
     (packed,) = check([y], inputs, limit)
     np.testing.assert_array_equal(check([y], inputs, limit, repack=False)[0], packed)
     assert_cuts_do_not_matter(y, inputs, (1, 2, 30, 117), threads=3)
 
 
-def test_ties_negatives_and_nan_still_give_distinct_experts(isa):
+def test_ties_negatives_and_nan_still_give_distinct_experts(backend):
     scores = activation(4, 5)
     values = [[1, 3, 3, 0, 3], [-4, -1, -np.inf, -2, -3], [-0.0, 0, -0.0, 0, 0], [np.nan] * 5]
-    with cpu_program(ops.route(scores, 3)) as program:
+    with running(ops.route(scores, 3)) as program:
         (choices,) = run(program, {scores: np.array(values)})
     assert choices.tolist() == [[1, 2, 4], [1, 3, 4], [0, 1, 2], [0, 1, 2]]

@@ -7,9 +7,9 @@ from tests.backends.harness import (
     assert_cuts_do_not_matter,
     assert_sequences_do_not_touch,
     check,
-    cpu_program,
     normal,
     run,
+    running,
 )
 
 TOKENS = 40
@@ -45,7 +45,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_against_the_reference_and_however_it_is_cut(isa, case):
+def test_against_the_reference_and_however_it_is_cut(backend, case):
     y, inputs = CASES[case]()
     check([y], inputs)
     assert_cuts_do_not_matter(y, inputs, (1, 1, 2, 17, 1, 3, 15), threads=3)
@@ -53,16 +53,16 @@ def test_against_the_reference_and_however_it_is_cut(isa, case):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_used_page_starts_afresh_at_position_0(case):
+def test_a_used_page_starts_afresh_at_position_0(backend, case):
     y, inputs = CASES[case]()
-    with cpu_program(y) as program:
+    with running(y) as program:
         pages = []
         np.testing.assert_array_equal(
             run(program, inputs, 0, pages), run(program, inputs, 0, pages)
         )
 
 
-def test_a_convolution_by_hand():
+def test_a_convolution_by_hand(backend):
     x = activation(3, 1)
     (y,) = check([ops.convolve(x, ops.constant([[100], [10], [1]]))], {x: np.c_[[1.0, 2, 3]]})
     assert y.ravel().tolist() == [1, 12, 123]

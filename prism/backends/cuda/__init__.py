@@ -1,0 +1,1 @@
+"""Runs graphs on an NVIDIA GPU. Only `device.py` touches CuPy."""
