@@ -87,7 +87,7 @@ def test_a_text_gets_the_same_bits_alone_or_in_a_batch_on_any_threads(load, fami
 def test_short_texts_fill_their_steps(load, family, monkeypatch):
     steps, run = [], CpuProgram.run
 
-    def spy(self, spans, inputs):
+    def spy(self, spans, inputs, best):
         steps.append(sum(span.count for span in spans))
         return run(self, spans, inputs)
 

@@ -1,5 +1,6 @@
 """The Python interface, and its promise of the same bits for the same input."""
 
+import asyncio
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -110,10 +111,50 @@ def test_chat_completes_the_rendered_template(model):
     assert model.chat([*HELLO, reply.message, *HELLO], **SEEDED).usage.cached_tokens >= 9
 
 
+def test_the_asyncio_calls_give_what_the_blocking_ones_do(model):
+    options = {**SEEDED, "cache": False}
+
+    async def joined(pieces):
+        return prism.Completion.join([piece async for piece in pieces])
+
+    async def all_at_once():
+        return await asyncio.gather(
+            model.agenerate([TOKENS, "Hi"], **options),
+            joined(model.astream("Hi", **options)),
+            model.achat(HELLO, **options),
+            joined(await model.achat(HELLO, stream=True, **options)),
+        )
+
+    batch, reply = model.generate([TOKENS, "Hi"], **options), model.chat(HELLO, **options)
+    assert asyncio.run(all_at_once()) == [batch, batch[1], reply, reply]
+
+
+@pytest.mark.parametrize("max_tokens", [0, 9])
+def test_logprobs_are_the_models_own_whatever_the_sampling(model, max_tokens):
+    options = {**SEEDED, "max_tokens": max_tokens, "repeat_penalty": 3, "logit_bias": {7: 2}}
+    plain = model.generate(TOKENS[:150], **options)
+    result = model.generate(TOKENS[:150], logprobs=3, prompt_logprobs=3, **options)
+    assert (plain.tokens, plain.logprobs, plain.prompt_logprobs) == (result.tokens, None, None)
+    sequence, found = TOKENS[:150] + result.tokens, result.prompt_logprobs + result.logprobs
+    logits = model.logits(sequence[:-1]).astype(float)
+    expected = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    for row, token, entry in zip(expected, sequence[1:], found, strict=True):
+        assert (entry.token, entry.logprob) == (token, pytest.approx(row[token], abs=1e-5))
+        assert list(entry.top) == np.argsort(-row, kind="stable")[:3].tolist()
+        assert list(entry.top.values()) == pytest.approx(np.sort(row)[:-4:-1], abs=1e-5)
+
+
+def test_logits_may_start_later(model):
+    assert np.array_equal(model.logits(TOKENS, start=530), model.logits(TOKENS)[530:])
+    with pytest.raises(prism.RequestError, match="start must be"):
+        model.logits([1, 2], start=2)
+
+
 def test_the_context_bounds_prompts_and_replies(path):
     with prism.load(path, context=64) as model:
         result = model.generate(TOKENS[:60], ignore_eos=True)
         assert (len(result.tokens), result.finish_reason) == (4, "length")
+        assert len(model.generate(TOKENS[:60], ignore_eos=True, max_tokens=50).tokens) == 4
         assert model.logits(TOKENS[:64]).shape == (64, 320)
         for call, length in [(model.generate, 64), (model.stream, 70), (model.logits, 65)]:
             with pytest.raises(prism.RequestError, match=f"{length} tokens.* 64"):
@@ -126,7 +167,18 @@ def test_bad_prompts_are_refused(model):
             model.generate(prompt)
 
 
-@pytest.mark.parametrize("options", [{"threads": 0}, {"threads": 1.5}, {"context": 1 << 40}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"threads": 0},
+        {"threads": 1.5},
+        {"context": 1 << 40},
+        {"gpu_layers": -1},
+        {"gpu_layers": "most"},
+        {"memory_limit": "1G"},
+        {"cpu_moe": 1},
+    ],
+)
 def test_bad_load_options_are_refused(options):
     with pytest.raises(prism.RequestError, match=next(iter(options))):
         prism.load("model.gguf", **options)

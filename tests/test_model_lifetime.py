@@ -78,6 +78,33 @@ def test_memory_follows_use_and_not_the_context(tmp_path, path):
         assert psutil.Process().memory_info().rss - before < 32 << 20
 
 
+def test_a_model_or_a_request_that_cannot_fit_is_refused_with_the_numbers(path):
+    needed = prism.inspect(path, context=128).memory.total
+    with pytest.raises(prism.RequestError, match=r"limit is 1\.0 MiB, .* at least \d+\.\d MiB"):
+        prism.load(path, memory_limit=1 << 20)
+    with prism.load(path, context=128, memory_limit=needed) as model:
+        assert len(model.generate([1], ignore_eos=True).tokens) == 127
+    with prism.load(path, memory_limit=needed) as model:
+        with pytest.raises(prism.RequestError, match=r"would need .* 129 tokens.* holds 128"):
+            model.generate([1] * 129)
+        with pytest.raises(prism.RequestError, match="max_tokens would need"):
+            model.generate([1] * 100, max_tokens=30)
+        results = model.generate([[1] * 100, [2] * 128], ignore_eos=True)
+    assert [(len(x.tokens), x.finish_reason) for x in results] == [(29, "length"), (1, "length")]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems may keep what is given back")
+def test_the_pages_of_a_finished_request_go_back_to_the_system(tmp_path):
+    wide = tiny_model(layers=4, heads=8, kv_heads=8, head_width=256)
+    with prism.load(write_model(tmp_path / "wide.gguf", *wide)) as model:
+        model.generate([1] * 512, max_tokens=1, cache=False)
+        model.generate([1], max_tokens=1)
+        before = psutil.Process().memory_info().rss
+        model.generate([[token] * 600 for token in range(8)], max_tokens=30, cache=False)
+        model.generate([1], max_tokens=1)
+        assert psutil.Process().memory_info().rss - before < 32 << 20  # Of 160 MiB.
+
+
 @pytest.mark.parametrize(
     ("vocabulary", "changes", "options", "message"),
     [

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from prism.backends.interface import PAGE, Span, Store
+from prism.backends.interface import PAGE, Room, Span, Store
 from prism.formats import Format
 from prism.formats.fields import Floats
 from prism.graph import Graph, Node, Tensor, ops
@@ -32,6 +32,8 @@ Spans = Sequence[Span[ReferencePage]]
 
 
 class ReferenceProgram:
+    rooms: Sequence[Room] = ()
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.weights = {x: _dequantise(x) for x in graph.leaves if x.data is not None}
@@ -39,7 +41,7 @@ class ReferenceProgram:
     def new_page(self, store: Store = Store.FULL) -> ReferencePage:
         return ReferencePage()
 
-    def run(self, spans: Spans, inputs: Mapping[Tensor, Array]) -> list[Floats]:
+    def run(self, spans: Spans, inputs: Mapping[Tensor, Array], best: int = 0) -> list[Floats]:
         values = {**self.weights, **inputs}
         for node in self.graph.nodes:
             (result,) = node.results

@@ -45,7 +45,7 @@ class Roster(Generic[P]):
         memory.advance(count, of)
         job.computed = memory.length
         for position in job.snapshots:
-            if start < position <= job.computed:
+            if start < position == memory.resumes_at(position):
                 with suppress(NoRoom):
                     self._prefixes.keep(memory.fork(position), job.tokens)
         memory.forget()

@@ -21,7 +21,7 @@ class Costs:
     """
 
     def __init__(self) -> None:
-        self._jobs: list[int] = []
+        self._jobs: Sequence[object] = []
         self._plain: deque[float] = deque(maxlen=3)
         self._samples: dict[tuple[int, int], deque[float]] = {}
         self._ratios: dict[tuple[int, int], float] = {}
@@ -31,8 +31,8 @@ class Costs:
         return self._ratios.get((sequences, drafted)) or 1 + drafted / (sequences + 11)
 
     def record(self, jobs: Sequence[object], drafted: int, seconds: float) -> None:
-        if (same := list(map(id, jobs))) != self._jobs:  # Other sequences have other lengths.
-            self._jobs = same
+        if jobs != self._jobs:  # Other sequences have other lengths.
+            self._jobs = jobs
             self._plain.clear()
         if not drafted:
             self._plain.append(seconds)

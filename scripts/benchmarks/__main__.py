@@ -5,7 +5,16 @@ from typing import Annotated
 
 import typer
 
-from scripts.benchmarks import accuracy, embedding, speed, startup
+from scripts.benchmarks import (
+    accuracy,
+    embedding,
+    engine,
+    perplexity,
+    quantization,
+    serving,
+    speed,
+    startup,
+)
 
 app = typer.Typer(help=__doc__, add_completion=False, no_args_is_help=True)
 
@@ -33,4 +42,9 @@ def compare_speed(
 app.command("startup")(startup.compare)
 app.command("accuracy")(accuracy.compare)
 app.command("embedding")(embedding.compare)
+app.command("perplexity")(perplexity.compare)
+app.command("cache")(perplexity.compare_caches)
+app.command("quantization")(quantization.compare)
+app.add_typer(engine.app, name="engine")
+app.add_typer(serving.app, name="serving")
 app(prog_name="scripts/benchmark")

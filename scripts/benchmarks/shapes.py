@@ -3,6 +3,9 @@
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
+import prism
 from prism.formats import FORMATS
 from tests.architectures.hybrids import Draft, qwen35, with_experts
 from tests.tiny import tiny_model, write_model
@@ -86,14 +89,20 @@ def _layer_type(mix, kind, layer, layers):
     return "Q2_K" if mix == "IQ2_XS" and kind == "ffn_down" and layer < eighth else mix
 
 
-def model_file(model):
-    """A path as it is, or the file for "SHAPE:TYPE", made on first use."""
+def model_file(model, vocabulary=None):
+    """A path as it is, or the file for "SHAPE:TYPE", made on first use.
+
+    It works on token ids alone, unless it takes the tokenizer of a `vocabulary` file.
+    """
     shape, _, mix = model.rpartition(":")
     if shape not in SHAPES:
         return Path(model)
-    path = FOLDER / f"random-{shape}-{mix}.gguf"
+    path = FOLDER / f"random-{shape}-{mix}{f'-{vocabulary.stem}' if vocabulary else ''}.gguf"
     if not path.exists():
         make = SHAPES[shape]
-        contents = make(type=partial(tensor_type, mix, make.keywords), context=32768)
-        write_model(path.with_suffix(".partial"), *contents).replace(path)
+        metadata, tensors = make(type=partial(tensor_type, mix, make.keywords), context=32768)
+        for key, value in prism.inspect(vocabulary).metadata.items() if vocabulary else ():
+            if key.startswith("tokenizer."):
+                metadata[key] = value.tolist() if isinstance(value, np.ndarray) else value
+        write_model(path.with_suffix(".partial"), metadata, tensors).replace(path)
     return path

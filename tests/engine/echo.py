@@ -5,14 +5,14 @@ import zlib
 import numpy as np
 
 from prism.architectures import Decoder
-from prism.backends.interface import PAGE
+from prism.backends.interface import PAGE, Room, Store
 from prism.engine.batch import Batch
-from prism.engine.jobs import Generation
+from prism.engine.generation import Generation, Reply
 from prism.engine.options import settle
-from prism.engine.results import join
+from prism.engine.results import Completion
 from prism.gguf import Metadata
 from prism.graph import Graph, ops
-from prism.text import Tokenizer
+from prism.text import Tokenizer, plain_reader
 
 VOCABULARY = 101
 STEP_TOKENS = 100
@@ -32,14 +32,15 @@ def continuation(prompt, count):
 class EchoProgram:
     """`during_step` is called once a step has written its pages. It may raise."""
 
-    def __init__(self):
+    def __init__(self, pages):
+        self.rooms = [Room("memory", pages, dict.fromkeys(Store, 1))]
         self.steps, self.interruptions, self.closed = [], 0, False
         self.during_step = lambda: None
 
-    def new_page(self):
+    def new_page(self, store):
         return [None] * PAGE
 
-    def run(self, spans, inputs):
+    def run(self, spans, inputs, best):
         ids, output_rows = inputs.values()
         places = [(span.pages, span.start + i) for span in spans for i in range(span.count)]
         for (pages, position), token in zip(places, ids, strict=True):
@@ -57,24 +58,26 @@ class EchoProgram:
         self.closed = True
 
 
-def echo_batch():
-    program, inputs = EchoProgram(), (ops.indices("ids", STEP_TOKENS), ops.indices("rows", 8))
+def echo_batch(pages=1 << 20):
+    program, inputs = EchoProgram(pages), (ops.indices("ids", STEP_TOKENS), ops.indices("rows", 8))
     return Batch(Decoder(Graph([]), *inputs, None, VOCABULARY, 1 << 16), program), program
 
 
-def greedy(prompt, max_tokens=4, **options):
-    settings = settle({"temperature": 0, "max_tokens": max_tokens, **options}, {}, VOCABULARY)
-    return Generation(list(prompt), settings, Tokenizer(Metadata({})), 1 << 16, True, True)
+def greedy(prompt, max_tokens=4, reply_start=None, **options):
+    settings = settle({"temperature": 0, "draft": 0, **options}, {}, VOCABULARY)
+    start = len(prompt) - 1 if reply_start is None else reply_start
+    reply = Reply(plain_reader(Tokenizer(Metadata({})), ()), (), max_tokens, start)
+    return Generation(list(prompt), settings, reply, streamed=True)
 
 
 def outcome(job):
     """A finished job's completion, or its error."""
     *pieces, error = (job.outbox.get() for _ in range(job.outbox.qsize()))
-    return error or join(pieces)
+    return error or Completion.join(pieces)
 
 
 def finish(batch, *jobs):
-    batch.waiting.extend(jobs)
+    batch.roster.waiting.extend(jobs)
     while not batch.idle:
         batch.step()
     return [outcome(job) for job in jobs]

@@ -50,9 +50,11 @@ def test_any_allowed_tokens_make_a_valid_instance(speaker, model):
         assert model.model_validate_json(text, extra="forbid")
 
 
-def test_json_has_no_spare_whitespace():
-    assert SPEAKER.allows(made({}), json.dumps({"a": [1, "b  c"], "d": None}))
-    for text in (' {"a": 1}', '{"a":  1}', '{\n"a": 1}', '{"a": 1}\n'):
+def test_whitespace_in_json_is_bounded():
+    value = {"a": [1, "b  c"], "d": None}
+    for style in ({}, {"indent": 4}, {"indent": "\t"}, {"separators": (",", ":")}):
+        assert SPEAKER.allows(made({}), json.dumps(value, **style))
+    for text in (" [1]", "[  1]", "[\n\n1]", "[\n" + " " * 41 + "1]", "[1]\n"):
         assert not SPEAKER.allows(made({}), text)
 
 

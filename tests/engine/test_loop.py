@@ -1,10 +1,11 @@
+import asyncio
 import threading
 
 import pytest
 
 from prism.backends.interface import Interrupted
 from prism.engine.loop import Engine
-from prism.engine.results import join
+from prism.engine.results import Completion
 from prism.errors import PrismError
 from tests.engine.echo import continuation, echo_batch, greedy
 
@@ -18,8 +19,8 @@ def parts():
 
 
 def complete(engine, prompt):
-    with engine.running([greedy(prompt)]) as (pieces,):
-        return join(pieces)
+    with engine.running([job := greedy(prompt)]):
+        return Completion.join(engine.results(job))
 
 
 def stall(program):
@@ -50,17 +51,42 @@ def test_ctrl_c_ends_the_step_and_the_next_call_is_like_a_cold_one(parts):
 def test_closing_ends_the_step_and_fails_every_call(parts):
     engine, _, program = parts
     started, interrupted = stall(program)
-    with engine.running([greedy([1])]) as (running,):
+    with engine.running([running := greedy([1])]):
         started.wait()
-        with engine.running([greedy([2])]) as (queued,):
+        with engine.running([queued := greedy([2])]):
             engine.close()
             assert interrupted.is_set()
             assert program.closed
-            for pieces in (running, queued):
+            for job in (running, queued):
                 with pytest.raises(PrismError, match="closed"):
-                    next(pieces)
+                    next(engine.results(job))
     with pytest.raises(PrismError, match="closed"):
         complete(engine, [1])
+
+
+def awaited(engine, prompt):
+    async def gather():
+        with engine.running([job := greedy(prompt)]):
+            return Completion.join([piece async for piece in engine.awaited_results(job)])
+
+    return asyncio.ensure_future(gather())
+
+
+@pytest.mark.parametrize("closes", [False, True])
+def test_cancelling_a_task_or_closing_ends_its_step_and_its_wait(parts, closes):
+    engine, _, program = parts
+    started, interrupted = stall(program)
+
+    async def scenario():
+        task = awaited(engine, [1])
+        await asyncio.to_thread(started.wait)
+        (engine.close if closes else task.cancel)()
+        with pytest.raises(PrismError if closes else asyncio.CancelledError):
+            await task
+        assert interrupted.is_set()
+        assert closes or (await awaited(engine, [1])).tokens == continuation([1], 4)
+
+    asyncio.run(scenario())
 
 
 def test_the_engine_thread_may_close_it_as_a_finalizer_would(parts):

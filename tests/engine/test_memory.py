@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from prism.architectures import Decoder
-from prism.backends.interface import PAGE, Interrupted, Span, Store
+from prism.backends.interface import PAGE, Interrupted, Room, Span, Store
 from prism.backends.reference import ReferencePage, ReferenceProgram
 from prism.engine.batch import Batch
 from prism.engine.jobs import Embedding
@@ -51,7 +51,7 @@ class Watched(ReferenceProgram):
         self.alive[store].add(page := ReferencePage())
         return page
 
-    def run(self, spans, inputs):
+    def run(self, spans, inputs, best):
         outputs = super().run(spans, inputs)
         self.read += sum(span.count for span in spans)
         self.during_step()
@@ -79,8 +79,8 @@ def follows(prompt, tokens, window=0, recurrent=False):
 
 
 def test_a_windowed_layer_holds_only_the_pages_that_the_next_token_sees():
-    (batch, program), job = start(WINDOW), greedy(PROMPT[:100], max_tokens=170)
-    batch.waiting.append(job)
+    (batch, program), job = start(WINDOW), greedy(PROMPT[:100], max_tokens=170, cache=False)
+    batch.roster.waiting.append(job)
     while job.live:
         batch.step()
         seen = {position // PAGE for position in range(job.computed - WINDOW + 1, job.computed)}
@@ -90,35 +90,47 @@ def test_a_windowed_layer_holds_only_the_pages_that_the_next_token_sees():
 
 
 # After 250 tokens, the oldest window page starts at 128, which is as far back as token 197 sees.
+# The reply's header starts at 100, and has a snapshot.
 @pytest.mark.parametrize(
     ("window", "recurrent", "common", "cached"),
     [
         *((window, recurrent, 250, 250) for window, recurrent in product((0, WINDOW), (0, 1))),
         (WINDOW, False, 249, 249),
         (WINDOW, False, 197, 197),
-        (WINDOW, False, 196, 0),
-        (WINDOW, False, 10, 0),
+        (WINDOW, False, 196, 100),
+        (WINDOW, False, 10, 10),
         (1, False, 192, 192),
-        (300, False, 10, 10),
-        (0, True, 249, 0),
-        (WINDOW, True, 249, 0),
+        (1, False, 10, 0),
+        (0, True, 249, 100),
+        (0, True, 99, 0),
+        (WINDOW, True, 249, 100),
     ],
 )
 def test_a_prompt_resumes_only_where_every_layer_can(window, recurrent, common, cached):
     batch, program = start(window, recurrent)
-    finish(batch, greedy(PROMPT, max_tokens=1))
-    prompts, program.read = [[*PROMPT[:common], 100, last] for last in (1, 2)], 0
-    for prompt, result in zip(prompts, finish(batch, *map(greedy, prompts)), strict=True):
-        assert result.usage.cached_tokens == cached
-        assert follows(prompt, result.tokens, window, recurrent)
-    assert program.read == 2 * (common + 2 - cached + 3)
+    finish(batch, greedy(PROMPT, max_tokens=1, reply_start=100))
+    prompt, program.read = [*PROMPT[:common], 100, 1], 0
+    (result,) = finish(batch, greedy(prompt))
+    assert (result.usage.cached_tokens, program.read) == (cached, common + 2 - cached + 3)
+    assert follows(prompt, result.tokens, window, recurrent)
+
+
+@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize(("window", "recurrent"), [(1, False), (WINDOW, True)])
+def test_where_two_prompts_part_gets_a_snapshot(window, recurrent, together):
+    batch, _ = start(window, recurrent)
+    prompts = [[*PROMPT[:90], first, *PROMPT[:99]] for first in (100, 0, 1)]
+    groups = [prompts] if together else [[prompt] for prompt in prompts]
+    results = [x for group in groups for x in finish(batch, *map(greedy, group))]
+    assert [x.usage.cached_tokens for x in results] == [0, 90 * together, 90]
+    assert follows(prompts[2], results[2].tokens, window, recurrent)
 
 
 @pytest.mark.parametrize("steps", [0, 1, 5])
 @pytest.mark.parametrize("recurrent", [False, True])
 def test_an_interrupted_job_goes_on_as_if_nothing_had_happened(steps, recurrent):
     (batch, program), job = start(WINDOW, recurrent), greedy(PROMPT, max_tokens=12)
-    batch.waiting.append(job)
+    batch.roster.waiting.append(job)
     for _ in range(steps):
         batch.step()
     fail_once(program, Interrupted())
@@ -131,7 +143,7 @@ def test_an_interrupted_job_goes_on_as_if_nothing_had_happened(steps, recurrent)
 @pytest.mark.parametrize(("recurrent", "cached"), [(False, STEP_TOKENS), (True, 0)])
 def test_a_failed_step_leaves_no_recurrent_state_to_reuse(recurrent, cached):
     batch, program = start(WINDOW, recurrent)
-    batch.waiting.append(greedy(PROMPT))
+    batch.roster.waiting.append(greedy(PROMPT))
     batch.step()
     fail_once(program, MemoryError())
     finish(batch)
@@ -144,9 +156,9 @@ def test_an_embedding_shares_steps_with_generation_and_survives_a_restart():
     batch, program = start(WINDOW, recurrent=True)
     alone, shared = (Embedding(PROMPT, "none", normalize=False) for _ in range(2))
     generation = greedy(PROMPT[:9], max_tokens=12)
-    batch.waiting.append(alone)
+    batch.roster.waiting.append(alone)
     finish(batch)
-    batch.waiting.extend([generation, shared])
+    batch.roster.waiting.extend([generation, shared])
     batch.step()
     fail_once(program, Interrupted())
     finish(batch)
@@ -154,7 +166,8 @@ def test_an_embedding_shares_steps_with_generation_and_survives_a_restart():
     assert follows(PROMPT[:9], outcome(generation).tokens, WINDOW, recurrent=True)
 
 
-def test_few_recurrent_states_are_kept_however_short_their_sequences():
+def test_recurrent_states_count_however_short_their_sequences():
     batch, program = start(recurrent=True)
+    program.rooms = [Room("memory", 16, {Store.FULL: 0, Store.WINDOW: 0, Store.RECURRENT: 1})]
     finish(batch, *(greedy([token]) for token in range(30)))
     assert len(program.alive[Store.RECURRENT]) == 4

@@ -6,7 +6,7 @@ import pytest
 
 from prism.engine.options import Settings
 from prism.engine.sampling import Sampler, penalise, survivors
-from prism.errors import ModelError, RequestError
+from prism.errors import RequestError
 
 UNFILTERED = {"top_k": 0, "top_p": 1, "min_p": 0}
 
@@ -85,14 +85,26 @@ def test_bias_comes_before_penalties_and_both_before_top_k():
     assert draw([4, 5], 5, logit_bias={0: 4}, top_k=1) == [0] * 5
 
 
+@pytest.mark.parametrize(
+    ("settings", "count"),
+    [
+        ({"temperature": 0}, 1),
+        ({"top_k": 3, "logit_bias": {5: -9, 6: -math.inf}}, 5),
+        ({"top_k": 3, "repeat_penalty": 9, "repeat_last_n": 8}, 11),
+        ({"top_k": 0}, 0),
+        ({"logit_bias": {5: 1}}, 0),
+        ({"presence_penalty": -1}, 0),
+    ],
+)
+def test_the_candidates_are_enough_to_sample_from(settings, count):
+    assert Sampler(Settings(**settings)).candidates == count
+    logits, history = -np.abs(np.arange(60) - 5.3) / 9 + 2, list(range(10))
+    best = np.where(logits >= np.sort(logits)[-count], logits, -math.inf)
+    assert draw(best, 50, history, **settings) == draw(logits, 50, history, **settings)
+
+
 def test_a_token_that_is_ruled_out_is_never_drawn():
     tokens = draw([9, 0, 0], 200, logit_bias={0: -math.inf}, temperature=1e6, **UNFILTERED)
     assert set(tokens) == {1, 2}
     with pytest.raises(RequestError, match="every token"):
         draw([0], 1, logit_bias={0: -math.inf})
-
-
-@pytest.mark.parametrize("logit", [math.nan, math.inf])
-def test_a_logit_that_is_not_finite_is_an_error(logit):
-    with pytest.raises(ModelError, match="not finite"):
-        draw([1, logit, 2], 1, temperature=0)

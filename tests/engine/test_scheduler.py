@@ -2,15 +2,22 @@ from types import SimpleNamespace
 
 import pytest
 
-from prism.engine.scheduler import SHARED_STEP_TOKENS, plan_step
+from prism.engine.scheduler import SHARED_STEP_TOKENS, Limits, plan_step
 
 
 def generating(length, computed=0):
-    return SimpleNamespace(tokens=[0] * length, computed=computed, first_output=length - 1)
+    return SimpleNamespace(
+        tokens=[0] * length,
+        computed=computed,
+        first_output=length - 1,
+        is_decoding=computed == length - 1 < 99,
+    )
 
 
 def scoring(length, computed=0):
-    return SimpleNamespace(tokens=[0] * length, computed=computed, first_output=0)
+    return SimpleNamespace(
+        tokens=[0] * length, computed=computed, first_output=0, is_decoding=False
+    )
 
 
 @pytest.mark.parametrize(
@@ -29,11 +36,14 @@ def scoring(length, computed=0):
     ],
 )
 def test_decodes_come_first_and_no_limit_is_passed(jobs, expected):
-    shares = plan_step(jobs, max_tokens=512, max_outputs=4)
-    assert [(jobs.index(job), tokens, outputs) for job, tokens, outputs in shares] == expected
+    shares = plan_step(jobs, Limits(tokens=512, outputs=4))
+    assert [(jobs.index(job), tokens, outputs) for job, tokens, outputs, _ in shares] == expected
 
 
 def test_a_sequence_that_must_stay_whole_waits_for_room_and_lets_others_pass():
-    jobs = [SimpleNamespace(tokens=[0] * n, computed=0, first_output=n) for n in (300, 300, 1, 211)]
-    shares = plan_step(jobs, max_tokens=512, max_outputs=0, whole=True)
-    assert [(tokens, outputs) for _, tokens, outputs in shares] == [(300, 0), (1, 0), (211, 0)]
+    jobs = [
+        SimpleNamespace(tokens=[0] * n, computed=0, first_output=n, is_decoding=False)
+        for n in (300, 300, 1, 211)
+    ]
+    shares = plan_step(jobs, Limits(tokens=512, outputs=0, whole=True))
+    assert [(tokens, outputs) for _, tokens, outputs, _ in shares] == [(300, 0), (1, 0), (211, 0)]

@@ -1,33 +1,38 @@
 import numpy as np
 import pytest
 
-from prism.engine.jobs import Generation
+from prism.engine.generation import Generation, Reply
 from prism.engine.options import settle
-from prism.engine.results import join
+from prism.engine.results import Completion
+from prism.errors import ModelError
 from prism.gguf import Metadata
-from prism.text import Tokenizer
+from prism.text import Tokenizer, plain_reader
+from tests.engine.echo import greedy
 from tests.text.vocabulary import CONTROL, configured, tiny_vocabulary, with_tokens
 
 END = 319
 ADDED = 320
 
 
-def generate(script, prompt=b"?", context=100, vocabulary=None, streamed=True, **options):
+def generate(script, prompt=b"?", vocabulary=None, streamed=True, **options):
     """The pieces of a model that wants to say `script`, and otherwise "!"."""
     tokenizer = Tokenizer(Metadata(vocabulary or tiny_vocabulary()))
     settings = settle({"temperature": 0, **options}, {}, len(tokenizer))
-    job = Generation(list(prompt), settings, tokenizer, context, True, streamed)
+    reader, limit = plain_reader(tokenizer, settings.stop), options.get("max_tokens", 100)
+    job = Generation(
+        list(prompt), settings, Reply(reader, tokenizer.end_tokens, limit, 0), streamed
+    )
     for token in script:
         if job.live:
             logits = np.zeros((1, len(tokenizer)), np.float32)
             logits[0, [ord("!"), token]] = 1, 2
-            job.accept(logits)
+            job.accept(logits, len(job.tokens) - 1)
     assert job.finished
     return list(iter(job.outbox.get, None))
 
 
 def said(*arguments, **options):
-    completion = join(generate(*arguments, **options))
+    completion = Completion.join(generate(*arguments, **options))
     return completion.text, completion.finish_reason
 
 
@@ -54,6 +59,12 @@ def test_in_a_vocabulary_with_channels_end_does_not_stop():
     assert said([*b"a", ADDED, *b"b", ADDED + 1], vocabulary=vocabulary) == ("a<|end|>b", "stop")
 
 
+@pytest.mark.parametrize("logit", [np.nan, np.inf])
+def test_a_logit_that_is_not_finite_is_an_error(logit):
+    with pytest.raises(ModelError, match="not finite"):
+        greedy([1]).accept(np.float32([[1, logit, 2]]), 0)
+
+
 def test_ignore_eos_takes_the_next_best_token():
     assert said([END, 317], ignore_eos=True, max_tokens=2) == ("!!", "length")
 
@@ -70,8 +81,6 @@ def test_ignore_eos_takes_the_next_best_token():
         (b"ab", {"stop": "b", "max_tokens": 2}, ("a", "stop")),
         (b"abc", {"max_tokens": 0}, ("", "length")),
         (b"abc", {"max_tokens": 1}, ("a", "length")),
-        (b"abc", {"context": 3}, ("ab", "length")),
-        (b"abc", {"context": 3, "max_tokens": 50}, ("ab", "length")),
         ("a🦙".encode(), {"max_tokens": 3}, ("a\ufffd", "length")),
         (b"aa", {"prompt": b"a", "presence_penalty": 1.5, "max_tokens": 1}, ("!", "length")),
     ],
@@ -86,5 +95,5 @@ def test_pieces_hold_whole_characters_and_only_the_last_has_an_ending():
     *pieces, last = generate(script)
     assert [piece.text for piece in pieces] == ["", "", "", "🦙"]
     assert not any(piece.finish_reason or piece.usage for piece in pieces)
-    assert join([*pieces, last]).tokens == script
+    assert Completion.join([*pieces, last]).tokens == script
     assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (1, 5)
