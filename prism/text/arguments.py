@@ -46,6 +46,8 @@ class Pairs:
     end: str = ""
     quote: str | None = None
     """What surrounds a string that has no escapes. If it is empty, only a schema tells the type."""
+    sorts: bool = False
+    """Whether the model writes names in alphabetical order, and not in the schema's."""
 
     def read(self, cursor: Cursor, schema: Schema) -> Any:
         arguments: dict[str, Any] = {}
@@ -78,7 +80,7 @@ class Pairs:
             )
         # From the last argument back: the rest as a whole list, and as what follows another.
         alone = following = rules.text(self.end)
-        for key in reversed(keys):
+        for key in reversed(sorted(keys, key=str.lower) if self.sorts else keys):
             name = self.before + key + self.between
             pair = rules.rule(f"{self._value(rules, schema, field_of(schema, key))} {following}")
             first, later = (f"{rules.text(x + name)} {pair}" for x in ("", self.separator))

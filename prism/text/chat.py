@@ -97,11 +97,6 @@ class ChatTemplate:
         dialect = Dialect(thought, adapter.calls(offered))
         return Turn(self._tokenizer, tokens, start, dialect, stage, offered, answer)
 
-    def encode(
-        self, messages: Sequence[Message], tools: Tools | None = None, **variables: Any
-    ) -> list[int]:
-        return self.turn(messages, tools=tools, variables=variables).tokens
-
     def _context(
         self, source: str, messages: object, tools: Tools, variables: Mapping[str, Any]
     ) -> dict[str, Any]:

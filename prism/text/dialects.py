@@ -36,7 +36,7 @@ _JSON_LIST = ("[", ", ", "]")
 _XML = Pairs("<parameter=", ">\n", "\n</parameter>\n", end="</function>", quote="")
 GEMMA = CallFormat(
     "<|tool_call>",
-    Named("call:", "{", Pairs("", ":", separator=",", end="}", quote=GEMMA_QUOTE)),
+    Named("call:", "{", Pairs("", ":", separator=",", end="}", quote=GEMMA_QUOTE, sorts=True)),
     "<tool_call|>",
 )
 _LFM2 = CallFormat(

@@ -11,9 +11,9 @@ from prism.text.notation import dump
 from prism.text.schemas import read_schema
 from prism.text.tokenizer import Tokenizer
 
-# One line, spaced as `json.dumps` does. A model cannot get lost in whitespace, and the text
-# between two values is known, so it can be drafted.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Bounded, so that a model cannot get lost in it. Forbidding newlines would be faster, but a model
+# that wants one after "[" then tends to write "]".
+_JSON_STYLE = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
 _LONGEST = 1 << 20
 
 LARK = "the Lark grammar"

@@ -71,6 +71,28 @@ def test_a_reply_with_a_schema_and_tools_is_an_answer_or_calls(dialect):
     assert SPEAKER.read(turn, answer) == Reply('{"name": "<tool_call>"}')
 
 
+@pytest.mark.parametrize(
+    ("dialect", "text"),
+    [
+        ("hermes", '<tool_call>\n{"name": "f", "arguments": {"b": 1, "a": [2]}}\n</tool_call>'),
+        (
+            "xml",
+            "<tool_call>\n<function=f>\n<parameter=b>\n1\n</parameter>\n"
+            "<parameter=a>\n[2]\n</parameter>\n</function>\n</tool_call>",
+        ),
+        ("gemma", "<|tool_call>call:f{a:[2],b:1}<tool_call|>"),
+        ("lfm2", "<|tool_call_start|>[f(b=1, a=[2]), f(b=1)]<|tool_call_end|>"),
+        ("ministral", '[TOOL_CALLS]f[ARGS]{"b": 1}[TOOL_CALLS]f[ARGS]{}'),
+        ("nemo", '[TOOL_CALLS][{"name": "f", "arguments": {}}, {"name": "f", "arguments": {}}]'),
+    ],
+)
+def test_a_required_call_may_be_spelled_as_the_model_is_used_to(dialect, text):
+    tools = [tool("f", {"properties": {"b": {"type": "integer"}, "a": {"type": "array"}}})]
+    turn = SPEAKER.turn(SOURCES[dialect], tools=tools, tool_choice="required")
+    assert SPEAKER.allows(turn.grammar, text)
+    assert not SPEAKER.allows(turn.grammar, text.replace("1", "true").replace('"f"', '"g"'))
+
+
 @pytest.mark.parametrize("pattern", ["a|b", " {0,2}a\n?", "(<think>)?a</think>", "\n<think>a", ""])
 @pytest.mark.parametrize(
     "source", [CHATML, OPENED, SWITCHED, SOURCES["gpt-oss"]], ids=["no", "open", "switch", "oss"]
