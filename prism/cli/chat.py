@@ -3,13 +3,14 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 
 import prism
 from prism.cli.loading import Context, Loader, Threads
 from prism.cli.output import note
 from prism.cli.prompts import Framing
 from prism.cli.reply import Reply
-from prism.cli.sampling import Sampling
+from prism.cli.sampling import Sampling, Shape
 
 REPLY_SHARE = 0.25
 """How much of the context is kept free for a reply, unless -n asks for less."""
@@ -22,12 +23,13 @@ def chat(
     threads: Threads = None,
     context: Context = 0,
     sampling: Sampling,
+    shape: Shape,
 ) -> None:
     """Hold a conversation. From a pipe, each line is a message."""
-    options, is_interactive = sampling.options(), sys.stdin.isatty()
+    options, is_interactive = sampling.options() | shape.options(), sys.stdin.isatty()
     with loader.load(threads, context, framing.template()) as model:
         model.stream([0], **options).close()  # Refuses a bad option before anything is typed.
-        conversation = Conversation(model, framing.opening(), options)
+        conversation = Conversation(model, framing.opening(), shape.chat_options(options))
         for line in _typed_lines() if is_interactive else sys.stdin:
             match line.strip():
                 case "":
@@ -48,7 +50,7 @@ def chat(
 
 class Conversation:
     def __init__(
-        self, model: "prism.Model", opening: list[dict[str, str]], options: "prism.Options"
+        self, model: "prism.Model", opening: list[dict[str, str]], options: "prism.ChatOptions"
     ) -> None:
         self._model, self._opening, self._options = model, opening, options
         self.history: list[dict[str, str]] = []
@@ -69,10 +71,10 @@ class Conversation:
                 reply.show()
             finally:
                 if reply.text:
-                    self.history = [*kept, {"role": "assistant", "content": reply.text}]
+                    self.history = [*kept, reply.message]
 
     def _fit(self, messages: list[dict[str, str]]) -> list[dict[str, str]]:
-        count = self._model.count_tokens
+        count = partial(self._model.count_tokens, **self._options)
         while len(messages) > 1 and count(self._opening + messages) > self._longest_prompt:
             messages = messages[2:]
         return messages

@@ -38,7 +38,7 @@ class Prompt(Escapes):
                 raise prism.RequestError("there is no prompt: use -p TEXT, -f FILE or a pipe")
             file = _STDIN
         # Escapes make up for what a command line cannot hold. In a file they are the user's text.
-        content = _read_text(file).removesuffix("\n") if file else None
+        content = read_text(file).removesuffix("\n") if file else None
         return "\n\n".join(filter(None, (self.expand(self.prompt or ""), content)))
 
 
@@ -59,10 +59,10 @@ class Framing(Escapes):
         return [{"role": "system", "content": self.expand(self.system)}]
 
     def template(self) -> str | None:
-        return _read_text(self.chat_template_file) if self.chat_template_file else None
+        return read_text(self.chat_template_file) if self.chat_template_file else None
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         return sys.stdin.read() if path == _STDIN else path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:

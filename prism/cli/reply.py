@@ -7,7 +7,7 @@ from time import perf_counter
 from typer import secho
 
 import prism
-from prism.cli.output import printable, note, write
+from prism.cli.output import note, printable, write
 
 
 class Reply:

@@ -8,7 +8,7 @@ import prism
 from prism.cli.loading import Context, Loader, Threads
 from prism.cli.prompts import Framing, Prompt
 from prism.cli.reply import Reply
-from prism.cli.sampling import Sampling
+from prism.cli.sampling import Sampling, Shape
 
 
 def run(
@@ -22,20 +22,24 @@ def run(
     threads: Threads = None,
     context: Context = 0,
     sampling: Sampling,
+    shape: Shape,
 ) -> None:
     """Answer one prompt and exit.
 
     It goes through the model's chat template, if there is one.
     """
-    opening, template, options = framing.opening(), framing.template(), sampling.options()
-    if raw and (opening or template):
-        raise BadParameter("it takes no system prompt or chat template", param_hint="'--raw'")
+    opening, template = framing.opening(), framing.template()
+    options = sampling.options() | shape.options()
+    needs_chat = opening or template or shape.reasoning != "auto"
+    if raw and needs_chat:
+        reason = "it takes no system prompt, chat template or --reasoning"
+        raise BadParameter(reason, param_hint="'--raw'")
     if not (text := prompt.read()):
         raise prism.RequestError("the prompt is empty")
     with loader.load(threads, context, template) as model:
-        if opening or (model.has_chat_template and not raw):
+        if needs_chat or (model.has_chat_template and not raw):
             messages = [*opening, {"role": "user", "content": text}]
-            pieces = model.chat(messages, stream=True, **options)
+            pieces = model.chat(messages, stream=True, **shape.chat_options(options))
         else:
             pieces = model.stream(text, **options)
         Reply(pieces, model.context).show()

@@ -2,12 +2,13 @@
 
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from typing import Annotated, cast
+from pathlib import Path
+from typing import Annotated, Literal, cast
 
 from typer import BadParameter, Option
 
 import prism
-from prism.cli.prompts import Escapes
+from prism.cli.prompts import Escapes, read_text
 
 
 @dataclass
@@ -54,6 +55,10 @@ class Sampling(Escapes):
         ),
     ] = None
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Never pick an end token.")] = False
+    draft: Annotated[
+        int | None,
+        Option("--draft", "--draft-max", help="The most tokens to guess ahead; 0 is off."),
+    ] = None
 
     def options(self) -> "prism.Options":
         options = asdict(self)
@@ -61,6 +66,44 @@ class Sampling(Escapes):
         options["stop"] = [self.expand(stop) for stop in self.stop or ()]
         options["logit_bias"] = dict(map(_parse_bias, self.logit_bias or ()))
         return cast("prism.Options", options)
+
+
+@dataclass
+class Shape:
+    """What a reply consists of."""
+
+    json_schema: Annotated[
+        str | None,
+        Option("-j", "--json-schema", metavar="JSON", help="Answer in JSON that fits this schema."),
+    ] = None
+    json_schema_file: Annotated[
+        Path | None, Option("-jf", "--json-schema-file", help="A file that holds the schema.")
+    ] = None
+    regex: Annotated[str | None, Option(help="Answer with a match of this regex.")] = None
+    grammar: Annotated[str | None, Option(help="Answer within this GBNF or Lark grammar.")] = None
+    grammar_file: Annotated[Path | None, Option(help="A file that holds the grammar.")] = None
+    reasoning: Annotated[
+        Literal["on", "off", "auto", "low", "medium", "high"],
+        Option("-rea", "--reasoning", help="Whether to reason first, or how hard."),
+    ] = "auto"
+
+    def options(self) -> "prism.Options":
+        given = {
+            "schema": _text_or_file(self.json_schema, self.json_schema_file, "--json-schema"),
+            "regex": self.regex,
+            "grammar": _text_or_file(self.grammar, self.grammar_file, "--grammar"),
+        }
+        return cast("prism.Options", {key: x for key, x in given.items() if x is not None})
+
+    def chat_options(self, options: "prism.Options") -> "prism.ChatOptions":
+        reasoning = {"on": True, "off": False, "auto": None}.get(self.reasoning, self.reasoning)
+        return cast("prism.ChatOptions", {**options, "reasoning": reasoning})
+
+
+def _text_or_file(text: str | None, file: Path | None, option: str) -> str | None:
+    if file and text is not None:
+        raise BadParameter(f"give it or {option}-file, not both", param_hint=f"'{option}'")
+    return read_text(file) if file else text
 
 
 def _parse_bias(text: str) -> tuple[int, float]:

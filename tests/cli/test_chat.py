@@ -43,6 +43,23 @@ def test_ctrl_c_ends_only_the_reply(cli, path, calls, monkeypatch):
     assert contents(seen) == [["a"], ["a", "x", "b"]]
 
 
+def test_the_history_keeps_reasoning_apart(cli, path, calls, monkeypatch):
+    def thoughtful(model, messages, **options):
+        yield prism.Piece("", [1], reasoning="hm")
+        yield prism.Piece("yes", [2], "stop", prism.Usage(1, 0, 2))
+
+    monkeypatch.setattr(prism.Model, "chat", thoughtful)
+    seen = calls("chat")
+    result = cli("chat", path, stdin=b"a\nb\n")
+    assert result.out == "yes\n" * 2
+    assert result.err.startswith("hm\n\n[prompt")
+    assert seen[1][1][1] == {"role": "assistant", "content": "yes", "reasoning_content": "hm"}
+
+
+def test_every_answer_is_constrained(cli, path):
+    assert cli("chat", path, "--regex", "yes", stdin=b"a\nb\n").out == "yes\n" * 2
+
+
 def test_a_message_that_cannot_fit_ends_a_pipe(cli, path):
     assert "a context of 64" in cli("chat", path, "-c", 64, stdin=b"z" * 99).error
 
@@ -63,7 +80,12 @@ def test_a_warning_is_one_line_once(cli, variant):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "stdin", "cause"), [(["--top-p", 2], b"", "top_p"), ([], b"\xff\n", "not UTF-8")]
+    ("arguments", "stdin", "cause"),
+    [
+        (["--top-p", 2], b"", "top_p"),
+        (["--regex", "("], b"", "unclosed"),
+        ([], b"\xff\n", "not UTF-8"),
+    ],
 )
 def test_refusals(cli, path, arguments, stdin, cause):
     assert cause in cli("chat", path, *arguments, stdin=stdin).error

@@ -1,5 +1,6 @@
 import math
 import os
+import shutil
 import sys
 
 import pytest
@@ -32,7 +33,7 @@ def test_options_reach_the_model(cli, path, calls):
     line = (
         r"-p a\tb -sys c\nd -n 2 -r x -r y\n -s 3 --temp 0 --top_k 4 --top-p 0.5 --min-p 0 "
         "--repeat-penalty 2 --repeat-last-n 5 --presence-penalty 0.25 --frequency-penalty -1 "
-        "--ignore-eos -l 7+1.5 --logit-bias 8-inf -c 64 -t 0 -ngl 0"
+        "--ignore-eos -l 7+1.5 --logit-bias 8-inf -c 64 -t 0 -ngl 0 --draft 3 -rea off"
     )
     assert cli("run", path, *line.split()).status == 0
     ((model, messages, options),) = seen
@@ -53,6 +54,8 @@ def test_options_reach_the_model(cli, path, calls):
         "frequency_penalty": -1,
         "ignore_eos": True,
         "logit_bias": {7: 1.5, 8: -math.inf},
+        "draft": 3,
+        "reasoning": False,
     }
 
 
@@ -62,6 +65,29 @@ def test_unset_options_take_the_files_values(cli, model, variant):
     assert cli(*arguments).out == model.chat(HELLO, max_tokens=16, temperature=0).text + "\n"
     sampled = model.chat(HELLO, max_tokens=16, seed=1).text + "\n"
     assert cli(*arguments, "--temp", 0.8).out == sampled
+
+
+@pytest.mark.parametrize(
+    ("option", "text"),
+    [
+        ("--json-schema", '{"const":\n"a\\nb"}'),
+        ("--grammar", 'root ::= q "a\\\\nb" q\n\nq ::= "\\""\n'),
+        ("--regex", r'"a\\nb"'),
+    ],
+)
+def test_the_answer_can_be_constrained(cli, path, tmp_path, option, text):
+    assert cli("run", path, "-p", "a", option, text).json == "a\nb"
+    if option != "--regex":
+        (file := tmp_path / "saved").write_text(text, "utf-8-sig", newline="\r\n")
+        assert cli("run", path, "-p", "a", "--raw", f"{option}-file", file).json == "a\nb"
+
+
+def test_reasoning_goes_to_stderr(cli, path, variant):
+    thinker = variant({"tokenizer.chat_template": "{{ messages[0].content }}<think>"})
+    result = cli("run", thinker, "-p", "a", "-n", 2, "-l", "27+100")
+    assert result.out == "\n"
+    assert result.err.startswith("\\x1b\\x1b\n")
+    assert cli("run", thinker, "-p", "a", "-n", 2, "-l", "120+100", "-rea", "off").out == "xx\n"
 
 
 def test_no_tokens(cli, path):
@@ -80,6 +106,11 @@ def test_control_characters_do_not_reach_a_terminal(cli, path, monkeypatch, is_t
     assert cli("run", path, "-p", "Hello", "-n", 2, "-l", "27+100").out == shown + "\n"
 
 
+@pytest.mark.skipif(shutil.which("nvidia-smi") is not None, reason="there is a GPU")
+def test_gpu_layers_are_refused_without_a_gpu(cli, path):
+    assert "NVIDIA GPU" in cli("run", path, "-p", "a", "-ngl", 99).error
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -87,7 +118,6 @@ def test_control_characters_do_not_reach_a_terminal(cli, path, monkeypatch, is_t
         ("-f missing.txt", "missing.txt: No such file"),
         ("-p a --chat-template-file missing.jinja", "missing.jinja: No such file"),
         ("-p a -m other.gguf", "give it once"),
-        ("-p a -ngl 99", "no GPU backend"),
         ("-p a -n many", "valid integer"),
         ("-p a --top-p 2", "top_p must be"),
         ("-p a -c -1", "context must be"),
@@ -95,6 +125,13 @@ def test_control_characters_do_not_reach_a_terminal(cli, path, monkeypatch, is_t
         ("-p a -l 15", "'15' is not like"),
         ("-p a -l 999+1", "from 0 to 319"),
         ("-p a --raw -sys b", "no system prompt"),
+        ("-p a --raw -rea on", "--reasoning"),
+        ("-p a -rea maybe", "'maybe' is not one of"),
+        ("-p a -j {", "not valid JSON"),
+        ("-p a -j {} -jf a.json", "not both"),
+        ("-p a -j {} --regex a", "only one of"),
+        ("-p a --regex (", "unclosed group"),
+        ("-p a --grammar-file missing.gbnf", "missing.gbnf: No such file"),
         ("-p a --mirostat 2", "No such option: --mirostat"),
     ],
 )
