@@ -1,5 +1,6 @@
 """The token sequences that a model is calibrated on: its own samples, or the user's text."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from itertools import cycle, islice, zip_longest
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from prism.engine.results import Piece
-from prism.errors import RequestError
+from prism.errors import PrismError, PrismWarning, RequestError
 from prism.model import Model
 from prism.progress import Progress
 from prism.quantization.prompts import FOLLOW_UPS, OPENINGS, REQUESTS
@@ -18,6 +19,8 @@ Sequences = list[list[int]]
 _BATCH = 16
 _CHAT_EVERY = 4
 _MOST_CHARACTERS_PER_TOKEN = 8
+_STOPPED_CLOCK = "{% macro strftime_now(pattern) %}2026-01-01{% endmacro %}"
+"""Some templates print the date, and the result must be the same on any day."""
 
 
 def read_text(path: Path) -> str:
@@ -39,6 +42,8 @@ def from_text(text: str, tokenizer: Tokenizer, count: int, length: int) -> Seque
     size = _MOST_CHARACTERS_PER_TOKEN * length
     excerpts = (text[start : start + size] for start in _spread(range(0, len(text), size), count))
     tokens = tokenizer.encode("".join(excerpts), add_special=False, parse_special=True)
+    if not tokens:
+        raise RequestError("The calibration text has nothing that this model can read.")
     return _cut(tokens, tokenizer, count, length)
 
 
@@ -50,21 +55,20 @@ def scramble(tokenizer: Tokenizer, size: int, count: int, length: int, seed: int
 
 def sample(model: Model, count: int, length: int, seed: int, progress: Progress) -> Sequences:
     """Documents of many kinds and, if the model has a template, a share of conversations."""
-    chats = count // _CHAT_EVERY if model.has_chat_template and len(model.tokenizer) else 0
+    tokenizer, template = model.tokenizer, _usable_template(model)
+    chats = count // _CHAT_EVERY if template else 0
     sampler = _Sampler(model, count * length + chats * (length // 2), seed, progress)
-    if not len(model.tokenizer):
+    if not len(tokenizer):
         firsts = np.random.default_rng(seed).integers(model.vocabulary_size, size=(count, 1))
         return sampler.extend(firsts.tolist(), length)
-    prompts = [model.tokenizer.encode(text) for text in islice(cycle(OPENINGS), count - chats)]
-
-    template = ChatTemplate(model.metadata, model.tokenizer)
-    talks = [[_turn("user", text)] for text in islice(cycle(REQUESTS), chats)]
-    questions = [template.turn(talk).tokens for talk in talks]
-    answered = sampler.extend(questions, length // 2, to_the_end=False)
-    for talk, question, both, follow_up in zip(talks, questions, answered, cycle(FOLLOW_UPS)):
-        reply = model.tokenizer.decode(both[len(question) :])
-        talk += _turn("assistant", reply), _turn("user", follow_up)
-        prompts.append(template.turn(talk).tokens)
+    prompts = [tokenizer.encode(text) for text in islice(cycle(OPENINGS), count - chats)]
+    if template:
+        requests = list(islice(cycle(REQUESTS), chats))
+        asked = [_conversation(template, request) for request in requests]
+        answered = sampler.extend(asked, length // 2, to_the_end=False)
+        for request, prompt, both, more in zip(requests, asked, answered, cycle(FOLLOW_UPS)):
+            reply = tokenizer.decode(x for x in both[len(prompt) :] if x < len(tokenizer))
+            prompts.append(_conversation(template, request, reply, more))
     return sampler.extend(prompts, length)
 
 
@@ -90,12 +94,12 @@ class _Sampler:
         return sequences
 
     def _stream(self, prompt: list[int], length: int, to_the_end: bool) -> Iterator[Piece]:
-        """From nearly the model's own distribution, whatever defaults its file has."""
+        """A little hotter than the model's own distribution, since real text is more varied."""
         return self._model.stream(
             prompt,
             max_tokens=length - len(prompt),
-            temperature=1,
-            top_k=200,
+            temperature=1.25,
+            top_k=1000,
             top_p=1,
             min_p=0,
             repeat_penalty=1,
@@ -109,8 +113,23 @@ class _Sampler:
         self._progress("Sampling calibration text", done, self._total)
 
 
-def _turn(role: str, content: str) -> dict[str, str]:
-    return {"role": role, "content": content}
+def _usable_template(model: Model) -> ChatTemplate | None:
+    source = model.metadata.text("tokenizer.chat_template", "")
+    if not (source and len(model.tokenizer)):
+        return None
+    template = ChatTemplate(model.metadata, model.tokenizer, _STOPPED_CLOCK + source)
+    try:
+        _conversation(template, "Hello", "Hi", "Thanks")
+    except PrismError:
+        message = "the model's chat template fails, so calibration has no conversations"
+        warnings.warn(message, PrismWarning, stacklevel=1)
+        return None
+    return template
+
+
+def _conversation(template: ChatTemplate, *texts: str) -> list[int]:
+    turns = zip(cycle(["user", "assistant"]), texts)
+    return template.turn([{"role": role, "content": text} for role, text in turns]).tokens
 
 
 def _cut(tokens: list[int], tokenizer: Tokenizer, count: int, length: int) -> Sequences:

@@ -1,3 +1,7 @@
+from datetime import date
+
+import pytest
+
 import prism
 from prism.progress import silent
 from prism.quantization import calibration
@@ -18,3 +22,23 @@ def test_a_long_text_is_read_all_through(tmp_path):
     sequences = calibration.from_text("".join(x * 50_000 for x in "1234"), tokenizer, 4, 64)
     assert [set(tokenizer.decode(tokens)) for tokens in sequences] == [{x} for x in "1234"]
     assert list(map(len, sequences)) == [64] * 4
+
+
+def conversation(path, template):
+    metadata, tensors = tiny_model()
+    with prism.load(
+        write_model(path, metadata | {"tokenizer.chat_template": template}, tensors)
+    ) as model:
+        return model.tokenizer.decode(calibration.sample(model, 4, 32, 0, silent)[-1])
+
+
+def test_today_s_date_has_no_part_in_the_result(tmp_path):
+    text = conversation(
+        tmp_path / "m.gguf", "Now {{ strftime_now('%F') }}{{ messages[0].content }}"
+    )
+    assert text.startswith("Now 20") and str(date.today()) not in text
+
+
+def test_a_broken_template_leaves_only_documents(tmp_path):
+    with pytest.warns(prism.PrismWarning, match="no conversations"):
+        assert conversation(tmp_path / "m.gguf", "{% if %}").startswith("It was nearly midnight")
