@@ -71,7 +71,7 @@ class Model:
         self.threads, self.isa = hardware.threads, program.isa.name
         self.gpu_layers: int = getattr(program, "gpu_layers", 0)
         self._instruction_set, self._width = program.isa, decoder.embedding_width or 0
-        self._host = program.rooms[0]
+        self._rooms = program.rooms
         try:
             self.tokenizer = tokenizer.result()
             capacity = Capacity(program.rooms, Needs.of(decoder.graph))
@@ -213,7 +213,7 @@ class Model:
         return await self._await(call)
 
     def status(self) -> Status:
-        roster, host = self._engine.batch.roster, self._host
+        roster, host = self._engine.batch.roster, self._rooms[0]
         running, waiting = (
             sum(job.live for job in jobs.copy()) for jobs in (roster.running, roster.waiting)
         )

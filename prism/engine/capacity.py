@@ -1,8 +1,7 @@
 """How much memory a model needs, and how long a sequence its memory allows."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from prism.architectures import Decoder
 from prism.backends.cpu.layout import predict
@@ -42,11 +41,24 @@ def predict_memory(
 
 @dataclass(frozen=True)
 class Capacity:
-    rooms: Sequence[Room]
+    rooms: list[Room]
+    """The program's own list, which the engine reads too."""
     needs: Needs
+
+    def take(self, nbytes: int, subject: str) -> None:
+        """Sets some of the host's room aside for good."""
+        host = self.rooms[0]
+        if nbytes > (spare := host.nbytes - host.size(self.needs.pages(1))):
+            raise RequestError(
+                f"{subject} needs {mebibytes(nbytes)}, but the memory limit leaves "
+                f"{mebibytes(spare)}"
+            )
+        self.rooms[0] = replace(host, nbytes=host.nbytes - nbytes, taken=host.taken + nbytes)
 
     def longest(self, context: int) -> int:
         """The most tokens in a sequence that has the model to itself."""
+        if not self._short_of(context):
+            return context
         return bisect_left(range(1, context + 1), True, key=lambda n: bool(self._short_of(n)))
 
     def require(self, tokens: int, subject: str) -> None:

@@ -3,6 +3,7 @@
 import functools
 import re
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,7 @@ _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder=
 _CEILINGS = np.where(_BITS, np.inf, -np.inf).astype(np.float32)
 # A recursive GBNF grammar parses every character of every token, which the default forbids.
 _ITEMS_PER_TOKEN = 5_000_000
+_INDEX_BYTES_PER_TOKEN = 600  # Measured.
 
 
 class Constraint:
@@ -55,8 +57,13 @@ class Constraint:
 class Grammars:
     """Starts constraints for one model. Its tokens are indexed when first needed."""
 
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
-        self._tokenizer, self._vocabulary = tokenizer, vocabulary
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        vocabulary: int,
+        take_memory: Callable[[int, str], None] = lambda nbytes, subject: None,
+    ) -> None:
+        self._tokenizer, self._vocabulary, self._take_memory = tokenizer, vocabulary, take_memory
         self._lock = threading.Lock()
 
     def start(self, grammar: Grammar) -> Constraint:
@@ -75,6 +82,7 @@ class Grammars:
         ends = sorted(end for end in self._tokenizer.end_tokens if end < self._vocabulary)
         if not ends:
             raise RequestError("a schema, regex or grammar needs a vocabulary with an end token")
+        self._take_memory(_INDEX_BYTES_PER_TOKEN * self._vocabulary, "a grammar's index of tokens")
         speller = _Speller(self._tokenizer, self._vocabulary, ends)
         return LLTokenizer(TokenizerWrapper(speller), eos_token=ends)
 

@@ -8,7 +8,7 @@ from prism.engine.jobs import Job
 from prism.engine.logprobs import Distribution
 from prism.engine.options import Settings
 from prism.engine.results import FinishReason, Logprob, Piece, Usage
-from prism.engine.sampling import Sampler, require_finite
+from prism.engine.sampling import Sampler
 from prism.formats.fields import Floats
 from prism.text.fragments import Fragment, Reader
 
@@ -63,7 +63,6 @@ class Generation(Job[Piece]):
         known = self.tokens[start + 1 : start + 1 + len(logits)]
         for row, token in zip(logits, known, strict=False):
             assert self._prompt_logprobs is not None
-            require_finite(row)
             self._prompt_logprobs.append(
                 Distribution(row, self.settings.prompt_logprobs or 0).of(token)
             )
@@ -79,7 +78,6 @@ class Generation(Job[Piece]):
             self.wake()
 
     def _extend(self, logits: Floats) -> int:
-        require_finite(logits)
         reply, top = self.reply, self.settings.logprobs
         distribution = None if top is None else Distribution(logits.copy(), top)
         if reply.constraint:

@@ -37,8 +37,8 @@ class Intake:
             )
         self._decoder, self._metadata, self._tokenizer = decoder, metadata, tokenizer
         self.template = ChatTemplate(metadata, tokenizer, chat_template)
-        self._grammars = Grammars(tokenizer, decoder.vocabulary)
-        self._capacity, self._longest = capacity, capacity.longest(decoder.context)
+        self._grammars = Grammars(tokenizer, decoder.vocabulary, capacity.take)
+        self._capacity = capacity
 
     def tokens(self, prompt: Any) -> list[int]:
         tokenizer = self._tokenizer
@@ -107,20 +107,21 @@ class Intake:
         streamed: bool,
     ) -> Generation:
         context = self._decoder.context
-        self._check_length(tokens, most=context - 1)
-        if settings.max_tokens < 0:
-            length = min(context, self._longest + 1)  # The last token is never read.
-        else:
-            length = min(context, len(tokens) + settings.max_tokens)
-            self._require_room(length - 1, "the prompt and max_tokens")
         if grammar and settings.ignore_eos:
             raise RequestError(f"ignore_eos would leave {grammar.subject} no way to end")
+        constraint = self._grammars.start(grammar) if grammar else None
+        self._check_length(tokens, most=context - 1)
+        if settings.max_tokens < 0:
+            length = self._capacity.longest(context - 1) + 1  # The last token is never read.
+        else:
+            length = min(context, len(tokens) + settings.max_tokens)
+            self._capacity.require(length - 1, "the prompt and max_tokens")
         reply = Reply(
             reader,
             self._tokenizer.end_tokens,
             max_tokens=length - len(tokens),
             start=min(reply_start, len(tokens) - 1),
-            constraint=self._grammars.start(grammar) if grammar else None,
+            constraint=constraint,
         )
         return Generation(tokens, settings, reply, streamed)
 
@@ -136,7 +137,7 @@ class Intake:
                 f"text {place} has {len(tokens)} tokens, but the context holds {context}; "
                 "split it, or ask to truncate"
             )
-        self._require_room(min(len(tokens), context), f"text {place}")
+        self._capacity.require(min(len(tokens), context), f"text {place}")
         if len(tokens) > context and tokens[-1] in self._tokenizer.end_tokens:
             return [*tokens[: context - 1], tokens[-1]]
         return tokens[:context]
@@ -153,11 +154,7 @@ class Intake:
                 f"the prompt has {len(tokens)} tokens, which leaves no room in a context of "
                 f"{self._decoder.context}; shorten it or raise the context"
             )
-        self._require_room(len(tokens), "the prompt")
-
-    def _require_room(self, tokens: int, subject: str) -> None:
-        if tokens > self._longest:
-            self._capacity.require(tokens, subject)
+        self._capacity.require(len(tokens), "the prompt")
 
 
 def is_batch(value: Any) -> bool:

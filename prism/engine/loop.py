@@ -5,11 +5,14 @@ import threading
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from prism.engine.batch import Batch
 from prism.engine.jobs import Job, Result
 from prism.errors import PrismError
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop, Event
 
 _CLOSED = "the model is closed"
 
@@ -21,6 +24,7 @@ class Engine:
         self._batch: Batch[Any] | None = batch
         self._inbox: SimpleQueue[Sequence[Job[Any]]] = SimpleQueue()
         self._closed = False
+        self._woken: dict[AbstractEventLoop, list[Event]] = {}
         self._process = os.getpid()
         self._thread = threading.Thread(
             target=self._serve, args=(batch,), name="prism-engine", daemon=True
@@ -63,11 +67,7 @@ class Engine:
 
         loop, more = asyncio.get_running_loop(), asyncio.Event()
 
-        def wake() -> None:
-            with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(more.set)
-
-        job.wake = wake
+        job.wake = lambda: self._woken.setdefault(loop, []).append(more)
         while True:
             if job.outbox.empty():
                 await more.wait()
@@ -92,6 +92,7 @@ class Engine:
                     waiting.extend(self._inbox.get())
                 else:
                     batch.step()
+                    self._wake()
         except BaseException as cause:
             error = PrismError(f"{_CLOSED}, because its engine failed: {cause!r}")
             error.__cause__ = cause
@@ -99,6 +100,14 @@ class Engine:
         while not self._inbox.empty():
             waiting.extend(self._inbox.get())
         batch.close(error)
+        self._wake()
+
+    def _wake(self) -> None:
+        """One call for each event loop, since each call hands that loop the GIL."""
+        while self._woken:
+            loop, events = self._woken.popitem()
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(_set_all, events)
 
     def _interrupt(self, force: bool) -> None:
         if batch := self._batch:
@@ -117,3 +126,8 @@ def _unless_error(result: Result | BaseException) -> Result:
     if isinstance(result, BaseException):
         raise result
     return result
+
+
+def _set_all(events: "list[Event]") -> None:
+    for event in events:
+        event.set()

@@ -12,6 +12,9 @@ from prism.errors import ModelError, RequestError
 from prism.formats.fields import Floats
 
 _COLUMNS = 1024
+_COLDEST = 1e-200
+"""Dividing by less could overflow, and would change nothing."""
+_NOT_FINITE = "the model gave logits that are not finite; its file may be damaged"
 
 
 class Sampler:
@@ -39,24 +42,31 @@ class Sampler:
         return count + len(self._bias) + any(penalties) * settings.repeat_last_n
 
     def sample(self, logits: Floats, history: Sequence[int]) -> int:
-        """Overwrites `logits`, of which none may be NaN. The history includes the prompt."""
-        logits[self._biased] += self._bias
+        """Overwrites `logits`. The history includes the prompt."""
+        if len(self._biased):
+            logits[self._biased] += self._bias
         penalise(logits, history, self._settings)
-        best = int(logits.argmax())
-        if logits[best] == -math.inf:
-            raise RequestError("logit_bias rules out every token that may come next")
-        if self._settings.temperature <= 0:
+        temperature = self._settings.temperature
+        if temperature <= 0:
+            best = int(logits.argmax())
+            _require_choice(logits[best])
             return best
         tokens = survivors(logits, self._settings)
-        with np.errstate(over="ignore"):
-            scaled = (logits[tokens].astype(np.float64) - logits[best]) / self._settings.temperature
-        totals = np.exp(scaled).cumsum()
+        values = logits[tokens].astype(np.float64)
+        totals = np.exp((values - values.max()) / max(temperature, _COLDEST)).cumsum()
         return int(tokens[totals.searchsorted(self._random.random() * totals[-1], side="right")])
 
 
 def require_finite(logits: Floats) -> None:
     if not math.isfinite(logits.max()):
-        raise ModelError("the model gave logits that are not finite; its file may be damaged")
+        raise ModelError(_NOT_FINITE)
+
+
+def _require_choice(peak: float) -> None:
+    if peak == -math.inf:
+        raise RequestError("logit_bias rules out every token that may come next")
+    if not math.isfinite(peak):
+        raise ModelError(_NOT_FINITE)
 
 
 def penalise(logits: Floats, history: Sequence[int], settings: Settings) -> None:
@@ -76,7 +86,8 @@ def survivors(logits: Floats, settings: Settings) -> NDArray[np.intp]:
     has_top = 0 < settings.top_k < len(logits)
     tokens = np.sort(highest(logits, settings.top_k)) if has_top else np.arange(len(logits))
     values = logits if len(tokens) == len(logits) else logits[tokens]
-    weights = np.exp(values - values.max())
+    _require_choice(peak := values.max(initial=-math.inf))
+    weights = np.exp(values - peak)
     total = weights.sum(dtype=np.float64)
     # Tokens below the second bound cannot be in the nucleus, so they need not be sorted.
     floor = max(settings.min_p, (1 - settings.top_p) * total / len(tokens))
@@ -90,11 +101,16 @@ def survivors(logits: Floats, settings: Settings) -> NDArray[np.intp]:
 
 
 def highest(logits: Floats, count: int) -> NDArray[np.intp]:
-    """Best first, and the lower token first in a tie. None that is ruled out."""
-    floor = np.finfo(np.float32).min
-    if count < _COLUMNS <= len(logits):
-        # At least `count` logits reach this floor, and few more. It costs less than a partition.
-        peaks = logits[: len(logits) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS).max(axis=0)
+    """Best first, and the lower token first in a tie. None that is ruled out, but any NaN."""
+    floor, end = np.finfo(np.float32).min, len(logits) // _COLUMNS * _COLUMNS
+    if count < _COLUMNS <= end:
+        # One pass finds a floor that `count` logits reach, and the few columns where they lie.
+        peaks = logits[:end].reshape(-1, _COLUMNS).max(axis=0)
         floor = max(floor, np.partition(peaks, -count)[-count])
-    tokens = np.flatnonzero(logits >= floor)
-    return tokens[np.argsort(-logits[tokens], kind="stable")[:count]]
+        tokens = (np.arange(0, end, _COLUMNS)[:, None] + (~(peaks < floor)).nonzero()[0]).ravel()
+        tokens = np.concatenate([tokens, np.arange(end, len(logits))])
+    else:
+        tokens = np.arange(len(logits))
+    tokens = tokens[~(logits[tokens] < floor)]
+    order: NDArray[np.intp] = np.fmax(-logits[tokens], -math.inf).argsort(kind="stable")
+    return tokens[order[:count]]

@@ -7,6 +7,7 @@ import typer
 
 from scripts.benchmarks import (
     accuracy,
+    constraints,
     embedding,
     engine,
     perplexity,
@@ -45,6 +46,7 @@ app.command("embedding")(embedding.compare)
 app.command("perplexity")(perplexity.compare)
 app.command("cache")(perplexity.compare_caches)
 app.command("quantization")(quantization.compare)
+app.command("constraints")(constraints.constraints)
 app.add_typer(engine.app, name="engine")
 app.add_typer(serving.app, name="serving")
 app(prog_name="scripts/benchmark")

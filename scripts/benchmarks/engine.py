@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import random
 import subprocess
 import sys
 from pathlib import Path
@@ -135,8 +134,13 @@ def sampling_share(vocabulary: Path, model: str = "Qwen3-0.6B:Q8_0"):
         spent.append(perf_counter() - start)
 
     Generation.accept = timed
-    strings = {"type": "array", "items": {"type": "string", "maxLength": 40}, "minItems": 99}
-    cases = {"Defaults": {}, "With a schema": {"schema": strings}, "With logprobs": {"logprobs": 5}}
+    words = {"type": "string", "maxLength": 40}
+    cases = {
+        "Defaults": {},
+        "With a schema": {"schema": {"type": "array", "items": PEOPLE, "minItems": 99}},
+        "With bounded strings": {"schema": {"type": "array", "items": words, "minItems": 99}},
+        "With logprobs": {"logprobs": 5},
+    }
     with prism.load(model_file(model, vocabulary), threads=2) as loaded:
         for name, options in cases.items():
             spent.clear()
@@ -145,26 +149,27 @@ def sampling_share(vocabulary: Path, model: str = "Qwen3-0.6B:Q8_0"):
             print(f"{name}: {mean * 1e6:.0f} µs, {mean * speed:.1%} of a step")
 
 
+_MEMORY = """
+import json, random, resource, sys, psutil, prism
+
+path, context, limit, requests = json.loads(sys.argv[1])
+rng, levels = random.Random(0), []
+with prism.load(path, context=context, memory_limit=limit) as model:
+    model.generate([1] * (context - 8), ignore_eos=True)
+    for _ in range(requests // 100):
+        prompts = [rng.choices(range(300), k=rng.randint(1, 80)) for _ in range(100)]
+        model.generate(prompts, max_tokens=8)
+        levels.append(psutil.Process().memory_info().rss >> 20)
+print("peak:", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10, "MiB")
+print("after each 100 requests:", levels)
+"""
+
+
 @app.command()
-def memory(model: str, context: int = 4096, requests: int = 0, spare_mib: int = 0):
-    """Peak memory beside its prediction. Requests then run with that as their limit."""
-    import resource
-
-    import psutil
-
-    def report(name, nbytes):
-        print(f"{name}: {nbytes / 2**20:.0f} MiB", flush=True)
-
-    command = [sys.executable, "-m", "prism", "inspect", model_file(model), "-c", str(context)]
-    predicted = json.loads(subprocess.check_output([*command, "--json"]))["memory"]["total"]
-    report("predicted", predicted)
-    rng, limit = random.Random(0), predicted + (spare_mib << 20)
-    with prism.load(model_file(model), context=context, memory_limit=limit) as loaded:
-        loaded.generate([1] * (context - 8), ignore_eos=True)
-        report("peak", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10)
-        for done in range(100, requests + 1, 100):
-            prompts = [rng.choices(range(300), k=rng.randint(1, 80)) for _ in range(100)]
-            loaded.generate(prompts, max_tokens=8)
-            report(f"after {done} requests", psutil.Process().memory_info().rss)
-    report("limit", limit)
-    report("peak", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10)
+def memory(model: str, context: int = 4096, requests: int = 0, limited: bool = True):
+    """Peak memory in a process of its own, with the prediction as its limit. Linux only."""
+    path = str(model_file(model))
+    predicted = prism.inspect(path, context=context).memory.total
+    print("predicted:", predicted >> 20, "MiB", flush=True)
+    arguments = json.dumps([path, context, predicted if limited else None, requests])
+    subprocess.run([sys.executable, "-c", _MEMORY, arguments], check=True)

@@ -103,6 +103,7 @@ def model_file(model, vocabulary=None):
         metadata, tensors = make(type=partial(tensor_type, mix, make.keywords), context=32768)
         for key, value in prism.inspect(vocabulary).metadata.items() if vocabulary else ():
             if key.startswith("tokenizer."):
-                metadata[key] = value.tolist() if isinstance(value, np.ndarray) else value
+                is_list = isinstance(value, tuple | np.ndarray)
+                metadata[key] = np.array(value, object).tolist() if is_list else value
         write_model(path.with_suffix(".partial"), metadata, tensors).replace(path)
     return path

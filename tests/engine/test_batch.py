@@ -119,14 +119,14 @@ def test_a_job_without_the_cache_neither_gives_drafts_to_others_nor_takes_theirs
         assert len(program.steps) > 36
 
 
-@pytest.mark.parametrize("pages", [16, 1000])
+@pytest.mark.parametrize("pages", [12, 1000])
 @pytest.mark.parametrize("seed", range(10))
 def test_jobs_that_branch_leave_and_are_interrupted_never_disturb_each_other(seed, pages):
     rng, (batch, program) = random.Random(seed), echo_batch(pages)
     jobs, prompts = [], [PROMPT]
     for _ in range(60):
         stem = rng.choice(prompts)
-        prompts.append(stem[: rng.randint(1, len(stem))] + rng.choices(PROMPT, k=rng.randrange(70)))
+        prompts.append(stem[: rng.randint(1, len(PROMPT))] + rng.choices(PROMPT, k=rng.randrange(70)))
         jobs.append(greedy(prompts[-1], max_tokens=12, draft=rng.randrange(4)))
         batch.roster.waiting.append(jobs[-1])
         if rng.random() < 0.2:

@@ -4,10 +4,8 @@ import pytest
 from prism.engine.generation import Generation, Reply
 from prism.engine.options import settle
 from prism.engine.results import Completion
-from prism.errors import ModelError
 from prism.gguf import Metadata
 from prism.text import Tokenizer, plain_reader
-from tests.engine.echo import greedy
 from tests.text.vocabulary import CONTROL, configured, tiny_vocabulary, with_tokens
 
 END = 319
@@ -57,12 +55,6 @@ def test_an_end_token_is_known_by_its_key(key):
 def test_in_a_vocabulary_with_channels_end_does_not_stop():
     vocabulary = with_tokens(tiny_vocabulary(), CONTROL, "<|end|>", "<|return|>", "<|call|>")
     assert said([*b"a", ADDED, *b"b", ADDED + 1], vocabulary=vocabulary) == ("a<|end|>b", "stop")
-
-
-@pytest.mark.parametrize("logit", [np.nan, np.inf])
-def test_a_logit_that_is_not_finite_is_an_error(logit):
-    with pytest.raises(ModelError, match="not finite"):
-        greedy([1]).accept(np.float32([[1, logit, 2]]), 0)
 
 
 def test_ignore_eos_takes_the_next_best_token():

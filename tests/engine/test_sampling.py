@@ -6,7 +6,7 @@ import pytest
 
 from prism.engine.options import Settings
 from prism.engine.sampling import Sampler, penalise, survivors
-from prism.errors import RequestError
+from prism.errors import ModelError, RequestError
 
 UNFILTERED = {"top_k": 0, "top_p": 1, "min_p": 0}
 
@@ -108,3 +108,13 @@ def test_a_token_that_is_ruled_out_is_never_drawn():
     assert set(tokens) == {1, 2}
     with pytest.raises(RequestError, match="every token"):
         draw([0], 1, logit_bias={0: -math.inf})
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 0}, {}, {"top_k": 0}, {"top_k": 1}])
+@pytest.mark.parametrize("logit", [math.nan, math.inf])
+@pytest.mark.parametrize("place", [7, 3000])
+def test_a_logit_that_is_not_finite_is_an_error(logit, place, settings):
+    logits = np.arange(3001.0)
+    logits[place] = logit
+    with pytest.raises(ModelError, match="not finite"):
+        draw(logits, 1, **settings)
