@@ -161,6 +161,13 @@ def test_the_context_bounds_prompts_and_replies(path):
                 call(TOKENS[:length])
 
 
+def test_a_prompt_far_past_the_context_is_refused_before_all_of_it_is_tokenized(model):
+    text = "a b " * 100_000 + "\ud800"  # Reaching the end would give another error.
+    for call in (model.generate, model.logits, lambda x: model.chat([HELLO[0] | {"content": x}])):
+        with pytest.raises(prism.RequestError, match=r"about \d{6} tokens.* 1024"):
+            call(text)
+
+
 def test_bad_prompts_are_refused(model):
     for prompt in ["", [], [320], [-1], [1.5], [True], b"Hi", None, ["Hi", 3], np.int32(3)]:
         with pytest.raises(prism.RequestError):

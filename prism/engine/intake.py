@@ -40,9 +40,11 @@ class Intake:
         self._grammars = Grammars(tokenizer, decoder.vocabulary, capacity.take)
         self._capacity = capacity
 
-    def tokens(self, prompt: Any) -> list[int]:
+    def tokens(self, prompt: Any, room: int | None = None) -> list[int]:
         tokenizer = self._tokenizer
         if isinstance(prompt, str):
+            if room is not None:
+                tokenizer.require_room(prompt, room)
             tokens = tokenizer.encode(prompt, parse_special=True)
             # A prompt that was formatted by hand may spell out the BOS that was just added.
             doubled = tokenizer.adds_bos and tokens[:2] == [tokenizer.bos] * 2
@@ -60,27 +62,29 @@ class Intake:
         ]
 
     def completion(self, prompt: Any, options: Mapping[str, Any], streamed: bool) -> Generation:
-        tokens = self.tokens(prompt)
+        tokens = self.tokens(prompt, self._decoder.context)
         self._require_logits()
         settings = self._settle(options)
         reader = plain_reader(self._tokenizer, settings.stop)
         return self._generation(tokens, len(tokens), settings, settings.grammar, reader, streamed)
 
-    def turn(self, messages: Messages, options: Mapping[str, Any]) -> tuple[Turn, Settings]:
+    def turn(
+        self, messages: Messages, options: Mapping[str, Any], room: int | None = None
+    ) -> tuple[Turn, Settings]:
         shared, framing = split_chat_options(options)
         settings = self._settle(shared)
-        return self.template.turn(messages, answer=settings.grammar, **framing), settings
+        return self.template.turn(messages, room=room, answer=settings.grammar, **framing), settings
 
     def chat(self, messages: Messages, options: Mapping[str, Any], streamed: bool) -> Generation:
         self._require_logits()
-        turn, settings = self.turn(messages, options)
+        turn, settings = self.turn(messages, options, self._decoder.context)
         reader = turn.reader(settings.stop)
         return self._generation(
             turn.tokens, turn.reply_start, settings, turn.grammar, reader, streamed
         )
 
     def scoring(self, prompt: Any, start: int) -> Scoring:
-        tokens = self.tokens(prompt)
+        tokens = self.tokens(prompt, self._decoder.context)
         self._require_logits()
         self._check_length(tokens, most=self._decoder.context)
         start = number("start", start, int, 0, len(tokens) - 1)
@@ -94,7 +98,8 @@ class Intake:
             raise ModelError("this model generates text: with no pooling type, it cannot embed")
         kind = choose_pooling(pooling, self._decoder.pooling_type)
         normalize, truncate = flag("normalize", normalize), flag("truncate", truncate)
-        fitted = (self._fit(self.tokens(x), place, truncate) for place, x in enumerate(texts, 1))
+        room = None if truncate else self._decoder.context
+        fitted = (self._fit(self.tokens(x, room), n, truncate) for n, x in enumerate(texts, 1))
         return [Embedding(tokens, kind, normalize) for tokens in fitted], kind
 
     def _generation(

@@ -131,7 +131,7 @@ def number(name: str, value: Any, kind: type, least: float, most: float) -> Any:
     if not (is_number and least <= value <= most):
         noun = "a whole number" if kind is int else "a number"
         bounds = f"of at least {least:g}" if most == math.inf else f"from {least:.9g} to {most:.9g}"
-        raise RequestError(f"{name} must be {noun} {bounds}, not {value!r}")
+        raise RequestError(f"{name} must be {noun} {bounds}, not {value!r:.80}")
     return kind(value)
 
 

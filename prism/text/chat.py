@@ -54,6 +54,7 @@ class ChatTemplate:
         self,
         messages: Sequence[Message],
         *,
+        room: int | None = None,
         answer: Grammar | None = None,
         tools: Tools | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
@@ -89,6 +90,8 @@ class ChatTemplate:
             if stage is Stage.THINKING and reasoning is False:
                 prompt, stage = prompt + thought.closing + thought.gap, Stage.THOUGHT
 
+        if room is not None:
+            self._tokenizer.require_room(prompt, room)
         tokens = self._encode(prompt)
         header = self._tokenizer.encode(prompt[shared:], add_special=False, parse_special=True)
         start = max(len(tokens) - len(header), 0)

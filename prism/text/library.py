@@ -29,7 +29,9 @@ class Pipeline:
         self._tokenizer.pre_tokenizer = splitter
 
     def encode(self, text: str) -> list[int]:
-        encoding = self._tokenizer.encode(text)
+        # Only the call for a batch lets go of the GIL, which other requests' steps need.
+        tokenizer, is_long = self._tokenizer, len(text) > 1 << 14
+        encoding = tokenizer.encode_batch([text])[0] if is_long else tokenizer.encode(text)
         return self._vocabulary.replace_missing(
             encoding.ids, lambda index: text[slice(*encoding.offsets[index])]
         )

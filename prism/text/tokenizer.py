@@ -49,6 +49,7 @@ _ALGORITHMS: dict[str, Callable[[Metadata, Vocabulary], Algorithm]] = {
     "t5": Unigram,
     "bert": WordPiece,
 }
+_SLICE = 1 << 15
 _NO_VOCABULARY = ("none", "no_vocab", "test")
 
 
@@ -106,6 +107,19 @@ class Tokenizer:
         if add_special and self.adds_eos and self.eos is not None:
             tokens.append(self.eos)
         return tokens
+
+    def require_room(self, text: str, context: int) -> None:
+        """Refuses a text that is far too long, without the cost of encoding all of it."""
+        if len(text) < 8 * context:
+            return
+        count = 0
+        for end in range(_SLICE, len(text), _SLICE):
+            count += len(self.encode(text[end - _SLICE : end], False, parse_special=True))
+            if count > 2 * context:
+                raise RequestError(
+                    f"the prompt has about {count * len(text) // end} tokens, which leaves no room "
+                    f"in a context of {context}; shorten it or raise the context"
+                )
 
     def escape(self, text: str) -> str:
         """Mark `text` so that it encodes as plain text, even within a string that is parsed."""
