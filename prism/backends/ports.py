@@ -36,11 +36,6 @@ class Ports:
         return [self._views[x][: counts[x.rows]] for x in self._outputs]
 
 
-def step_tokens(graph: Graph) -> int:
-    """The most tokens in a step."""
-    return max(x.shape[0] for x in graph.leaves if x.is_input)
-
-
 def _index_limits(graph: Graph) -> dict[Tensor, int]:
     limits: dict[Tensor, int] = {}
     for node in graph.nodes:

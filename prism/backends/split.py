@@ -19,8 +19,8 @@ from prism.backends.cuda.pages import DevicePages
 from prism.backends.cuda.part import GPU, GpuPart, Sizes, measure
 from prism.backends.footprint import Footprint
 from prism.backends.hardware import Hardware
-from prism.backends.interface import PAGE, Interrupted, Needs, Room, Span, Store
-from prism.backends.ports import Ports, step_tokens
+from prism.backends.interface import Interrupted, Needs, Room, Span, Store
+from prism.backends.ports import Ports
 from prism.errors import PrismError
 from prism.formats.fields import Bytes, Floats
 from prism.graph import Allocator, Binding, Context, Graph, Plan, Tensor
@@ -62,12 +62,11 @@ class SplitProgram:
     ) -> None:
         self.isa, self._interrupted = isa.choose(), False
         self._device, self._cpu = Device(), None
-        room = available_memory() if hardware.memory_limit is None else hardware.memory_limit
+        host_bytes = available_memory() if hardware.memory_limit is None else hardware.memory_limit
         with ExitStack() as undo:
             undo.callback(self._device.close)
             with self._device as device:
-                free = device.free_bytes() - HEADROOM
-                self.gpu_layers, placed, plan, sizes = _fit(graph, context, hardware, device, free)
+                self.gpu_layers, placed, plan, sizes, room = _fit(graph, context, hardware, device)
                 sizes_on_host = (x.nbytes * (x.type != GPU) for x in plan.buffers)
                 self.binding = Binding(plan, tuple(map(device.pinned, sizes_on_host)))
                 self._gpu = GpuPart(device, placed, self.binding, sizes, context, release, progress)
@@ -84,10 +83,7 @@ class SplitProgram:
         self._ports = Ports(graph, placed.graph, self.binding)
         # The stages take turns, so each is the (index // 2)th of its own device.
         self._on_gpu = [stage.on_gpu for stage in placed.stages]
-        self.rooms = [
-            footprint.room(room),
-            Room("GPU memory", free - sizes.fixed, sizes.page_bytes),
-        ]
+        self.rooms = [footprint.room(host_bytes), room]
 
     def new_page(self, store: Store = Store.FULL) -> SplitPage:
         host = self._cpu.new_page(store) if self._cpu else None
@@ -134,18 +130,15 @@ class _Trial(NamedTuple):
     placed: Placed
     plan: Plan
     sizes: Sizes
+    room: Room
 
 
-def _fit(graph: Graph, context: int, hardware: Hardware, device: Device, free: int) -> _Trial:
-    """The layers that were asked for, if they fit in `free` bytes along with a sequence."""
+def _fit(graph: Graph, context: int, hardware: Hardware, device: Device) -> _Trial:
+    """The layers that were asked for, if they fit along with a sequence."""
     asked, every = hardware.gpu_layers, max(count_layers(graph), 1)
-    step, window = step_tokens(graph), Needs.of(graph).window
-    positions = min(context, (hardware.positions or AUTO_POSITIONS) if asked == "auto" else step)
-    pages = {
-        Store.FULL: -(-positions // PAGE),
-        Store.WINDOW: -(-min(positions, window + step + PAGE) // PAGE),
-        Store.RECURRENT: 1,
-    }
+    needs, free = Needs.of(graph), device.free_bytes()
+    positions = (hardware.positions or AUTO_POSITIONS) if asked == "auto" else needs.step
+    pages = needs.pages(min(positions, context))
 
     def attempt(layers: int) -> _Trial:
         placed = place(graph, layers, hardware.cpu_moe)
@@ -153,10 +146,14 @@ def _fit(graph: Graph, context: int, hardware: Hardware, device: Device, free: i
         plan = Allocator([memory.BUFFERS, assembler.BUFFERS]).reserve(
             placed.graph, dict.fromkeys(placed.on_gpu, GPU), [Context(placed.graph.outputs[:1])]
         )
-        return _Trial(layers, placed, plan, measure(device, placed, plan, context))
+        sizes = measure(device, placed, plan, context)
+        taken = sizes.fixed + HEADROOM
+        return _Trial(
+            layers, placed, plan, sizes, Room("GPU memory", free - taken, sizes.page_bytes, taken)
+        )
 
     def need(trial: _Trial) -> int:
-        return trial.sizes.fixed + sum(trial.sizes.page_bytes[x] * pages[x] for x in Store)
+        return trial.room.taken + trial.room.size(pages)
 
     wanted = attempt(min(asked, every) if isinstance(asked, int) else every)
     if need(wanted) <= free:
@@ -166,7 +163,7 @@ def _fit(graph: Graph, context: int, hardware: Hardware, device: Device, free: i
         return attempt(most)
     fix = f"At most {most} of its layers fit" if most else "Not one of its layers fits"
     raise PrismError(
-        f"with gpu_layers={wanted.layers}, the model needs {(need(wanted) + HEADROOM) / 2**30:.2f} "
-        f"GiB, but the {device.name} has {(free + HEADROOM) / 2**30:.2f} GiB free. "
+        f"with gpu_layers={wanted.layers}, the model needs {need(wanted) / 2**30:.2f} "
+        f"GiB, but the {device.name} has {free / 2**30:.2f} GiB free. "
         f"{fix}: use gpu_layers={most} (-ngl {most})"
     )

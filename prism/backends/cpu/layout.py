@@ -10,8 +10,7 @@ from prism.backends.cpu.native import Kernels, NoKernels
 from prism.backends.cpu.step import Step
 from prism.backends.cpu.weights import Weights
 from prism.backends.footprint import Footprint
-from prism.backends.interface import PAGE, Store
-from prism.backends.ports import step_tokens
+from prism.backends.interface import PAGE, Needs, Store
 from prism.graph import Allocator, Binding, Graph, Node, Tensor, ops
 from prism.graph.fusion import Fused, fuse
 
@@ -36,7 +35,7 @@ class Layout:
         self, work: Work, context: int, threads: int, kernels: Kernels, repack: bool | None
     ) -> None:
         self._binding, self._nodes = work.binding, [x for stage in work.stages for x in stage]
-        self.step = Step(step_tokens(work.graph), context, threads)
+        self.step = Step(Needs.of(work.graph).step, context, threads)
         self.weights = Weights(kernels, _multiplied(self._nodes), repack)
         self.code = Assembler(kernels, work.binding, self.weights, self.step)
         self.stages = []
@@ -48,7 +47,7 @@ class Layout:
 
     @property
     def footprint(self) -> Footprint:
-        page_bytes = dict(self.step.page_bytes)
+        page_bytes = dict(self.step.paging.page_bytes)
         workspace = sum(map(len, self._binding.arenas)) + self.code.buffer_bytes
         workspace += sum(page_bytes.values()) + self.step.threads * self.code.scratch_bytes
         # Rope's tables grow with the longest sequence.

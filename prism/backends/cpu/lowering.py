@@ -20,7 +20,7 @@ from prism.backends.cpu.operands import (
 from prism.backends.cpu.step import SUMMARY_SLOTS
 from prism.backends.cpu.weights import panel_count
 from prism.backends.interface import Store
-from prism.graph import GraphError, Node, Tensor, ops
+from prism.graph import Node, Tensor, ops
 from prism.graph.fusion import Fused, RowHead
 from prism.graph.tensor import View
 
@@ -48,7 +48,7 @@ def lower(code: Assembler, node: Node) -> None:
         case ops.Weigh() as op:
             _weigh(code, node, op)
         case Fused() as op:
-            named = dict(zip(op.inputs + op.outputs, node.sources + node.results, strict=True))
+            named = op.named(node)
             finish = _finish(code, node, named, op.activation)
             match op.head:
                 case ops.MatMul() | ops.ExpertMatMul():
@@ -224,15 +224,11 @@ def _attention(
     (tokens, query_heads, _), kv_heads = query.shape, key.shape[1]
     row_bytes = 4 * round_up(max(key.width, value.width), 32)
     emit = partial(code.emit, node, parts=kv_heads, choices=(op.bits,))
-    if op.layer not in code.layers:
+    if step.paging.is_new(op, key, value):
         heads = code.layers[op.layer] = step.add_layer(op, kv_heads, key.width, value.width)
         store = operands.Store(step.block_count, step.blocks, heads, code.at(key), code.at(value))
         emit("pages.remember", store, store.units, scratch=row_bytes)
     heads = code.layers[op.layer]
-    if heads[:5] != (kv_heads, op.window, op.bits, key.width, value.width):
-        raise GraphError(
-            f"layer {op.layer}'s keys and values are shared by a layer of another shape"
-        )
 
     summary_bytes = HEADER + heads.value_stride
     record = operands.Attend(
@@ -263,7 +259,7 @@ def _convolve(code: Assembler, node: Node, named: Named, finish: operands.Finish
     record = operands.Convolve(
         units=code.step.span_count,
         spans=code.step.spans,
-        state=code.step.reserve(Store.RECURRENT, 4 * (taps - 1) * channels),
+        state=code.step.paging.reserve(Store.RECURRENT, 4 * (taps - 1) * channels),
         channels=channels,
         taps=taps,
         weights=code.at(named["taps"]),
@@ -282,7 +278,7 @@ def _recur(
     record = operands.Recur(
         units=code.step.span_count,
         spans=code.step.spans,
-        state=code.step.reserve(Store.RECURRENT, strips * key_width * 4 * RECUR_STRIP),
+        state=code.step.paging.reserve(Store.RECURRENT, strips * key_width * 4 * RECUR_STRIP),
         heads=heads,
         key_heads=key_heads,
         key_width=key_width,

@@ -32,7 +32,7 @@ class CpuPart:
         self.binding, self.footprint = work.binding, layout.footprint
         self._step, self._code = layout.step, layout.code
         self.repacked = layout.weights.repacked
-        self._pages = {kind: PageStore(size) for kind, size in self._step.page_bytes.items()}
+        self._pages = {kind: PageStore(size) for kind, size in self._step.paging.page_bytes.items()}
         self._tables = [Table([x.instruction for x in stage]) for stage in layout.stages]
 
         kernels.address("matmul.pack")

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
-from prism.backends.cpu.memory import allocate, round_up
+from prism.backends.cpu.memory import BUFFERS, allocate, round_up
 from prism.backends.cpu.operands import BLOCK, CHUNK, Block, Heads
-from prism.backends.cpu.pages import CpuPage
-from prism.backends.interface import PAGE, Span, Store
+from prism.backends.interface import PAGE, Span
+from prism.backends.paging import Paging
 from prism.graph import ops
 from prism.graph.tensor import Rows
 
@@ -27,8 +29,7 @@ class _Turns:
 
 class Step:
     def __init__(self, tokens: int, context: int, threads: int) -> None:
-        self.page_bytes = dict.fromkeys(Store, 0)
-        self._window, self._whole = 0, False
+        self.paging = Paging(context, attrgetter("address"), BUFFERS.alignment)
         self._context, self.threads, self._fewest_heads = context, threads, 1 << 30
         self._counts = np.zeros(6, np.int64)
         self._positions = np.zeros(tokens, np.int32)
@@ -45,12 +46,6 @@ class Step:
     def count(self, rows: Rows) -> int:
         return self._cell(_TOKENS if rows is Rows.TOKENS else _OUTPUTS)
 
-    def reserve(self, store: Store, nbytes: int) -> int:
-        """Makes room in every page of a kind, and gives the offset."""
-        start = self.page_bytes[store]
-        self.page_bytes[store] += round_up(nbytes, 64)
-        return start
-
     def add_layer(
         self, op: ops.Attention, kv_heads: int, key_width: int, value_width: int
     ) -> Heads:
@@ -59,7 +54,6 @@ class Step:
         values = key_bytes + 2 * 4 * PAGE
         head_bytes = values + dimension_bytes * padded
         self._fewest_heads = min(self._fewest_heads, kv_heads)
-        self._window, self._whole = max(self._window, op.window), self._whole or not op.causal
         return Heads(
             kv_heads,
             op.window,
@@ -67,7 +61,7 @@ class Step:
             key_width,
             value_width,
             value_stride=4 * padded,
-            start=self.reserve(Store.WINDOW if op.window else Store.FULL, kv_heads * head_bytes),
+            start=self.paging.reserve_layer(op, kv_heads * head_bytes),
             head_bytes=head_bytes,
             key_scales=key_bytes,
             value_scales=key_bytes + 4 * PAGE,
@@ -80,23 +74,18 @@ class Step:
             self._ropes[op] = _Turns(memory.view(np.float32).reshape(self._context, 2, -1))
         return int(self._ropes[op].table.ctypes.data)
 
-    def describe(self, spans: Sequence[Span[CpuPage]], tokens: int, outputs: int) -> None:
-        self._pages = np.array([x for span in spans for x in self._addresses(span)], np.int64)
-        table, row, longest = self._pages.ctypes.data, 0, 0
-        blocks = []
-        for index, span in enumerate(spans):
-            start, end = span.start, span.start + span.count
-            self._positions[row : row + span.count] = np.arange(start, end)
-            recurrent = span.recurrent.address if span.recurrent else 0
-            memory = end, table, table + 8 * len(span.pages), recurrent
-            self._spans[index] = row, span.count, start, *memory
+    def describe(self, spans: Sequence[Span[Any]], tokens: int, outputs: int) -> None:
+        located, addresses = self.paging.locate(spans, tokens)
+        self._pages = np.array(addresses, np.int64)
+        table, longest, blocks = self._pages.ctypes.data, 0, []
+        for index, (row, start, end, pages, window_pages, recurrent) in enumerate(located):
+            self._positions[row : row + end - start] = np.arange(start, end)
+            memory = end, table + pages, table + window_pages, recurrent
+            self._spans[index] = row, end - start, start, *memory
             for boundary in range(start // BLOCK * BLOCK, end, BLOCK):
                 first, last = max(boundary, start), min(boundary + BLOCK, end)
                 blocks.append((row + first - start, last - first, first, *memory))
-            table += 8 * (len(span.pages) + len(span.window_pages))
-            row, longest = row + span.count, max(longest, end)
-        if row != tokens:
-            raise ValueError(f"the spans hold {row} tokens, and the inputs {tokens}")
+            longest = max(longest, end)
         self._blocks[: len(blocks)] = blocks
 
         # A few blocks cannot keep all threads evenly busy, unless their chunks are shared out.
@@ -107,21 +96,6 @@ class Step:
         for op, turns in self._ropes.items():
             if turns.known < longest:
                 _extend(turns, op, min(round_up(longest, CHUNK), self._context))
-
-    def _addresses(self, span: Span[CpuPage]) -> list[int]:
-        """Of its full pages and then its window pages. All that it needs must exist."""
-        end, sizes = span.start + span.count, self.page_bytes
-        pages, passed = -(-end // PAGE), max(span.start + 1 - self._window, 0) // PAGE
-        windowed = [page.address if page else 0 for page in span.window_pages]
-        if (
-            not 0 <= span.start < end <= self._context
-            or (sizes[Store.FULL] and len(span.pages) < pages)
-            or (sizes[Store.WINDOW] and (len(windowed) < pages or 0 in windowed[passed:pages]))
-            or (sizes[Store.RECURRENT] and not span.recurrent)
-            or (self._whole and span.start)
-        ):
-            raise ValueError(f"positions {span.start} to {end} lie outside the sequence's memory")
-        return [page.address for page in span.pages] + windowed
 
     def _cell(self, index: int) -> int:
         return int(self._counts.ctypes.data) + 8 * index

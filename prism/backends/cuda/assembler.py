@@ -77,7 +77,8 @@ class Assembler:
         self.kernels: dict[Kernel, None] = {}
         self.constants: dict[int, NDArray[Any]] = {}
         self.weights: dict[Tensor, int] = {}
-        self.layers: dict[int, Fields] = {}
+        self.layers: dict[int, int] = {}
+        """Where each one starts in a page."""
         self.folded_norms: dict[Tensor, Node] = {}
         self._activations = activations
         self._kept: dict[object, int] = {}

@@ -82,17 +82,14 @@ class GpuPart:
 
     def describe(self, spans: Sequence[Span[Any]], counts: Counts, best: int) -> Shape:
         """Sends the device a `Piece` for each few tokens of a step, and the lists of pages."""
-        located = list(self._paging.locate(spans, counts[Rows.TOKENS]))
+        located, addresses = self._paging.locate(spans, counts[Rows.TOKENS])
         piece_count = sum(-(-span.count // PIECE) for span in spans)
-        listed = sum(len(span.pages) + len(span.window_pages) for span in spans)
-        self._make_room(8 * (_PIECE_FIELDS * piece_count + listed))
-        pieces, addresses = list[int](), list[int]()
+        self._make_room(8 * (len(addresses) + _PIECE_FIELDS * piece_count))
+        table, pieces = self._table + 8 * _PIECE_FIELDS * piece_count, list[int]()
         for row, start, end, full, windowed, recurrent in located:
-            table = self._table + 8 * (_PIECE_FIELDS * piece_count + len(addresses))
-            shared = start, end, table, table + 8 * len(full), recurrent
+            shared = start, end, table + full, table + windowed, recurrent
             for first in range(start, end, PIECE):
                 pieces += row + first - start, min(PIECE, end - first), first, *shared
-            addresses += full + windowed
         self._device.upload(self._table, np.array(pieces + addresses, np.int64))
         # Rounding up gives a few more candidates, and far fewer shapes.
         best = 1 << (best - 1).bit_length() if 0 < best <= _MOST_BEST else 0

@@ -8,7 +8,7 @@ from prism.backends.cuda.assembler import Assembler, Fields, Shape
 from prism.backends.cuda.sources import kernel
 from prism.backends.interface import PAGE, Store
 from prism.errors import ModelError, RequestError
-from prism.graph import GraphError, Node, Tensor, ops
+from prism.graph import Node, Tensor, ops
 from prism.graph.placement import TurningAttention
 
 _WARPS = 4
@@ -51,21 +51,16 @@ def lower_attention(code: Assembler, node: Node, named: Named, op: TurningAttent
     sizes = head_sizes(key_width, value_width)
     keys, values = sizes["KEY_WIDTH"], sizes["VALUE_WIDTH"]
     strips = values // sizes["STRIP"]
-    layer = {
+    if stores := code.paging.is_new(op, named["key"], named["value"]):
+        code.layers[op.layer] = code.paging.reserve_layer(op, kv_heads * PAGE * 2 * (keys + values))
+    heads = {
+        "start": code.layers[op.layer],
+        "query_heads": query_heads,
         "kv_heads": kv_heads,
         "key_width": key_width,
         "value_width": value_width,
         "window": op.window,
     }
-    stores = op.layer not in code.layers
-    if stores:
-        start = code.paging.reserve_layer(op, kv_heads * PAGE * 2 * (keys + values))
-        code.layers[op.layer] = layer | {"start": start}
-    elif not layer.items() <= code.layers[op.layer].items():
-        raise GraphError(
-            f"layer {op.layer}'s keys and values are shared by a layer of another shape"
-        )
-    heads = code.layers[op.layer] | {"query_heads": query_heads}
 
     slots = max(tokens, min(_SUMMARIES, _MOST_SPLITS * tokens))
     queries, summaries, sums = code.scratch(

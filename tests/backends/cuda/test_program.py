@@ -8,7 +8,7 @@ import pytest
 
 from prism.backends import split
 from prism.backends.cuda import part
-from prism.backends.interface import PAGE, Interrupted, Span, Store
+from prism.backends.interface import Interrupted, Needs, Span, Store
 from prism.backends.opening import Hardware, open_program
 from prism.errors import PrismError
 from prism.graph import ops
@@ -119,7 +119,7 @@ def test_the_room_is_there_for_pages_of_any_kind_and_closing_frees_all(emulated,
 def test_auto_takes_the_most_layers_that_fit_and_a_refusal_names_them(emulated, llama):
     with opened(llama, gpu_layers=3) as program:
         room = program.rooms[1]
-    emulated.memory -= room.nbytes - llama.context // PAGE * room.page_bytes[Store.FULL]
+    emulated.memory -= room.nbytes - room.size(Needs.of(llama.graph).pages(llama.context))
     for expected in (3, 2):
         with opened(llama, gpu_layers="auto") as program:
             assert program.gpu_layers == expected
