@@ -24,14 +24,16 @@ def tokenize(
     with StageDisplay() as progress:
         tokenizer = prism.load_tokenizer(source.name, progress=progress)
     tokens = tokenizer.encode(text, add_special=bos, parse_special=parse_special)
-    pieces = [tokenizer.piece(token) for token in tokens]
     if ids:
-        write_json(tokens)
-    elif as_json:
-        write_json({"tokens": tokens, "pieces": [x.decode(errors="replace") for x in pieces]})
+        write(f"{tokens}\n")  # A list of integers is JSON already.
+        return
+    pieces = {token: tokenizer.piece(token) for token in set(tokens)}
+    if as_json:
+        texts = {token: piece.decode(errors="replace") for token, piece in pieces.items()}
+        write_json({"tokens": tokens, "pieces": [texts[token] for token in tokens]})
     else:
-        rows = zip(tokens, pieces, strict=True)
-        write("".join(f"{token:6} {_quoted(piece)}\n" for token, piece in rows))
+        lines = {token: f"{token:6} {_quoted(piece)}\n" for token, piece in pieces.items()}
+        write("".join(map(lines.__getitem__, tokens)))
 
 
 def _quoted(piece: bytes) -> str:

@@ -10,6 +10,7 @@ from scripts.benchmarks import (
     constraints,
     embedding,
     engine,
+    everyday,
     perplexity,
     quantization,
     serving,
@@ -47,6 +48,7 @@ app.command("perplexity")(perplexity.compare)
 app.command("cache")(perplexity.compare_caches)
 app.command("quantization")(quantization.compare)
 app.command("constraints")(constraints.constraints)
+app.command("everyday")(everyday.compare)
 app.add_typer(engine.app, name="engine")
 app.add_typer(serving.app, name="serving")
 app(prog_name="scripts/benchmark")
