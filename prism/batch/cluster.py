@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import prism
 from prism.batch.connection import connected
 from prism.batch.files import Job, Line
-from prism.batch.runner import LINES_PER_MODEL, Progress, answer_line, run
+from prism.batch.runner import LINES_PER_MODEL, Progress, answer_line, run, use_one_helper_thread
 from prism.protocol import Json, Service, race
 
 ATTEMPTS = 4
@@ -28,6 +28,7 @@ class Recipe:
 
 class Worker:
     async def load(self, recipe: Recipe) -> None:
+        use_one_helper_thread()
         model = prism.load(recipe.model, **recipe.keywords)
         self._service = Service(model, recipe.name, recipe.defaults)
 

@@ -2,7 +2,9 @@
 
 import logging
 import os
+import re
 import secrets
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -31,11 +33,14 @@ def connected(address: str) -> Iterator[Any]:
     import ray
 
     try:
+        if match := re.fullmatch(r"(?:ray://)?\[?(.+?)\]?:(\d+)", address):
+            # Ray would go on trying a wrong address for many minutes.
+            socket.create_connection((match[1], int(match[2])), timeout=10).close()
         # Even with the dashboard and usage statistics off, Ray would start the dashboard's process,
         # which asks cloud metadata services where it is. No option prevents that.
         with patch("ray._private.node.Node.start_api_server"):
             ray.init(address, **options)
-    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+    except (OSError, ValueError, ray.exceptions.RayError) as error:
         raise prism.RequestError(f"cannot use Ray at {address}: {error}") from None
     try:
         yield ray

@@ -43,6 +43,7 @@ class Job(ExitStack):
         """`settings` is all that decides the answers beside the lines. It cannot change midway."""
         super().__init__()
         self.tally, self._source, self._target = Tally(), source, target
+        self._skipped = 0
         self._stamp = _digest(json.dumps(settings, sort_keys=True).encode())
         if target.exists() and not target.is_file():
             raise prism.RequestError(f"{target} is not a regular file, so a job could not resume")
@@ -54,9 +55,13 @@ class Job(ExitStack):
             following = self._skip_recorded(lines)
             self.push(files.pop_all())
         self.callback(os.fsync, self._output.fileno())
-        self.size = source.stat().st_size
+        self._size = source.stat().st_size
         self.is_complete = following is None
         self.lines = chain([following] if following else [], lines)
+
+    def extent(self, end: int) -> tuple[int, int]:
+        """This run's bytes of input up to `end`, and in all. A pipe has no size."""
+        return end - self._skipped, max(self._size - self._skipped, 0)
 
     def encode(self, line: Line, outcome: Json) -> bytes:
         return to_json({"id": line.id, "line": line.number, "job": self._stamp} | outcome) + b"\n"
@@ -72,8 +77,7 @@ class Job(ExitStack):
         self._output.seek(0)
         for record in self._output:
             line = next(lines, None)
-            opening = line and to_json({"id": line.id}).removesuffix(b"}")
-            if not (opening and opening.startswith(record[: len(opening)])):
+            if line is None or not _may_answer(record, line):
                 raise self._refusal(f"does not come from {self._source}")
             if not record.endswith(b"\n"):
                 self._output.truncate(self._output.tell() - len(record))
@@ -84,6 +88,7 @@ class Job(ExitStack):
                 raise self._refusal("is damaged") from None
             if fields.get("job") != self._stamp:
                 raise self._refusal("comes from another model or other options")
+            self._skipped = line.end
             self.tally.resumed += 1
             self.tally.failed += fields.get("error") is not None
         return next(lines, None)
@@ -93,6 +98,12 @@ class Job(ExitStack):
             f"line {self.tally.resumed + 1} of {self._target} {fault}; "
             "name another output file, or remove this one"
         )
+
+
+def _may_answer(record: bytes, line: Line) -> bool:
+    """Whether a record, which may be cut short, starts as this line's would."""
+    opening = to_json({"id": line.id}).removesuffix(b"}")
+    return opening.startswith(record[: len(opening)])
 
 
 def _lines(file: BinaryIO) -> Iterator[Line]:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import cast
 
@@ -32,7 +33,16 @@ _SHORT_FORMS = {"messages": CHAT, "prompt": COMPLETIONS, "input": EMBEDDINGS}
 
 
 def run_here(job: Job, service: Service, progress: Progress) -> None:
-    asyncio.run(run(job, partial(answer_line, service), LINES_PER_MODEL, progress))
+    async def main() -> None:
+        use_one_helper_thread()
+        await run(job, partial(answer_line, service), LINES_PER_MODEL, progress)
+
+    asyncio.run(main())
+
+
+def use_one_helper_thread() -> None:
+    """A tokenizer keeps a cache of some megabytes for each thread that calls it."""
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
 
 
 async def run(job: Job, answer: Answer, width: int, progress: Progress) -> None:
@@ -50,7 +60,7 @@ async def run(job: Job, answer: Answer, width: int, progress: Progress) -> None:
             record, failed, end = held.pop(job.tally.written)
             job.write(record, failed)
             held_bytes -= len(record)
-            progress(end, job.size)
+            progress(*job.extent(end))
             written.notify_all()
 
     async def lane() -> None:

@@ -71,12 +71,12 @@ def batch(
         if job.tally.resumed:
             note(f"{target} already has {job.tally.resumed:,} lines")
         if ray and not job.is_complete:
-            progress(0, job.size)
+            show("Starting Ray's workers", 0, 0)
             run_on_ray(job, Recipe(model, keywords, name, defaults), ray, workers, progress)
         elif not job.is_complete:
             with files.load(threads, context, template) as loaded:
                 service = Service(loaded, name, defaults)
-                progress(0, job.size)
+                progress(0, 0)
                 run_here(job, service, progress)
     note(f"Wrote {job.tally.written:,} lines in {monotonic() - began:.1f} s")
     if job.tally.failed:

@@ -93,7 +93,9 @@ class GenerationBody(Body):
     max_tokens: int | None = Field(
         None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "n_predict")
     )
-    logit_bias: dict[Annotated[int, Field(strict=False)], float] | None = None
+    logit_bias: dict[Annotated[int, Field(strict=False)], float] | None = Field(
+        None, fail_fast=True
+    )
     response_format: ResponseFormat | None = None
     json_schema: Json | None = None
     stream: bool = False
@@ -173,11 +175,17 @@ class EmbeddingBody(Body):
 
 def _inputs(name: str, value: Any, most: int) -> list[Any]:
     """A text or a list of token ids is one input. A list of those is several."""
-    if not (isinstance(value, list) and value and isinstance(value[0], str | list)):
-        return [value]
-    if len(value) > most:
-        raise prism.RequestError(f"{name} has {len(value)} items, but may have at most {most}")
-    return value
+    several = isinstance(value, list) and value and isinstance(value[0], str | list)
+    inputs: list[Any] = value if several else [value]
+    if len(inputs) > most:
+        raise prism.RequestError(f"{name} has {len(inputs)} items, but may have at most {most}")
+    if not all(isinstance(x, str) or _is_tokens(x) for x in inputs):
+        raise prism.RequestError(f"{name} must be a text, token ids, or a list of either")
+    return inputs
+
+
+def _is_tokens(value: Any) -> bool:
+    return isinstance(value, list) and set(map(type, value)) <= {int}
 
 
 def _present(fields: Json) -> Json:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
+from functools import cached_property
 from itertools import accumulate, count
 from typing import Any, ClassVar, Protocol
 
@@ -79,15 +80,14 @@ class TextChoice(Choice):
 
     def __init__(self, model: prism.Model, prompt: "Prompt", options: Json, echo: bool) -> None:
         self._model, self._prompt, self._options, self._echo = model, prompt, options, echo
-        self._decoder = model.tokenizer.decoder()
-        self._offset = len(prompt.text)
+        self._decoder, self._written = model.tokenizer.decoder(), 0
 
     async def complete(self) -> tuple[Json, prism.Usage]:
-        completion = await self._model.agenerate(self._prompt.tokens, **self._options)
+        completion = await self._model.agenerate(self._prompt.given, **self._options)
         return self._describe(completion), completion.usage
 
     async def stream(self) -> AsyncIterator[prism.Piece]:
-        return await asyncio.to_thread(self._model.astream, self._prompt.tokens, **self._options)
+        return await asyncio.to_thread(self._model.astream, self._prompt.given, **self._options)
 
     def deltas(self, piece: prism.Piece) -> list[Json]:
         delta = self._describe(piece)
@@ -104,7 +104,8 @@ class TextChoice(Choice):
     def _logprobs(self, part: prism.Piece | prism.Completion, echo: bool) -> Json:
         scores: list[prism.Logprob | None] = [*(part.logprobs or ())]
         tokens = part.tokens
-        *offsets, self._offset = _offsets(map(self._decoder.push, tokens), self._offset)
+        *places, self._written = _offsets(map(self._decoder.push, tokens), self._written)
+        offsets = [len(self._prompt.text) + place for place in places]
         if echo:  # Nothing predicts the first token.
             scores = [None, *(part.prompt_logprobs or ()), *scores]
             tokens, offsets = self._prompt.tokens + tokens, self._prompt.offsets() + offsets
@@ -127,12 +128,18 @@ class TextChoice(Choice):
 
 
 class Prompt:
-    """A text or token ids, in both forms."""
+    """A text or token ids. The other form is made only for an echo or for logprobs."""
 
     def __init__(self, model: prism.Model, given: Any) -> None:
-        self._tokenizer = model.tokenizer
-        self.tokens = model.tokenize(given)
-        self.text = given if isinstance(given, str) else "".join(self._spell(self.tokens))
+        self.given, self._model, self._tokenizer = given, model, model.tokenizer
+
+    @cached_property
+    def tokens(self) -> list[int]:
+        return self._model.tokenize(self.given)
+
+    @cached_property
+    def text(self) -> str:
+        return self.given if isinstance(self.given, str) else "".join(self._spell(self.tokens))
 
     def offsets(self) -> list[int]:
         """Where each token starts in the text. A BOS that was added takes no room."""

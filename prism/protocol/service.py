@@ -43,7 +43,7 @@ class Service:
         if url == COMPLETIONS:
             text = CompletionBody.read(body)
             options = _each_choice(self._text_defaults | text.options(), text.n)
-            prompts = await asyncio.to_thread(list, (Prompt(self.model, x) for x in text.prompts()))
+            prompts = [Prompt(self.model, x) for x in text.prompts()]
             texts = [TextChoice(self.model, x, y, text.echo) for x in prompts for y in options]
             return await self._generate(text, texts)
         if url == EMBEDDINGS:
@@ -101,8 +101,7 @@ class Service:
         }
 
     async def _embed(self, body: EmbeddingBody) -> Json:
-        texts = await asyncio.to_thread(list, map(self.model.tokenize, body.texts()))
-        vectors = await self.model.aembed(texts)
+        vectors = await self.model.aembed(texts := body.texts())
         if isinstance(vectors, list):
             raise prism.ModelError("this model has no pooling, so it gives no vector for a text")
         if body.dimensions not in (None, width := vectors.shape[1]):
@@ -117,7 +116,8 @@ class Service:
             }
             for index, vector in enumerate(vectors)
         ]
-        self.tokens.update(prompt=(tokens := sum(map(len, texts))))
+        tokens = await asyncio.to_thread(sum, (len(self.model.tokenize(x)) for x in texts))
+        self.tokens.update(prompt=tokens)
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return {"object": "list", "data": data, "model": self.name, "usage": usage}
 

@@ -10,6 +10,7 @@ from fastapi.responses import FileResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
+import prism
 from prism.protocol import CHAT, COMPLETIONS, EMBEDDINGS, Chunks, Json, Service
 from prism.server import tokens
 from prism.server.access import Access, Guard
@@ -55,6 +56,7 @@ def create_app(service: Service, access: Access, places: int) -> tuple[FastAPI, 
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Json:
+        model.status()  # It raises if the engine has failed.
         return {"status": "ok"}
 
     @app.get("/v1/models")
@@ -79,6 +81,10 @@ def create_app(service: Service, access: Access, places: int) -> tuple[FastAPI, 
     async def refuse(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail.lower()}: {request.method} {request.scope['path']}"
         return Failure(error.status_code, message, headers=dict(error.headers or {})).response
+
+    @app.exception_handler(prism.PrismError)
+    async def give_up(request: Request, error: prism.PrismError) -> Response:
+        return Failure(503, str(error)).response
 
     app.add_middleware(Guard, access, keyless_paths={"/health", *_PAGE})
     if access.origins:  # Outside the guard, since a browser's preflight request carries no key.

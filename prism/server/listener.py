@@ -1,6 +1,7 @@
 """The socket, from before the model loads until the last request has ended."""
 
 import asyncio
+import gc
 import os
 import signal
 import socket
@@ -94,6 +95,7 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
+        gc.freeze()  # Or each full collection would stall every client while it walks all this.
         self.ready()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -9,7 +9,7 @@ from prism.protocol import Body, Json
 
 
 class TokenizeBody(Body):
-    text: str = Field(validation_alias=AliasChoices("content", "prompt"))
+    text: str = Field(validation_alias=AliasChoices("content", "prompt"), max_length=1_000_000)
     add_special: bool | None = Field(
         None, validation_alias=AliasChoices("add_special", "add_special_tokens")
     )
@@ -18,7 +18,7 @@ class TokenizeBody(Body):
 
 
 class DetokenizeBody(Body):
-    tokens: list[int] = Field(fail_fast=True)
+    tokens: list[int] = Field(fail_fast=True, max_length=1_000_000)
 
 
 def tokenize(model: prism.Model, body: Json) -> Json:

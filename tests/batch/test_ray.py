@@ -1,3 +1,4 @@
+import socket
 from contextlib import suppress
 from importlib.util import find_spec
 from ipaddress import ip_address
@@ -45,9 +46,18 @@ def test_a_workers_refusal_is_one_line(job):
     with job.started("--ray", "local", "--top-p", 2) as process:
         said = process.communicate()[1].splitlines()
         assert process.returncode == 1
-    assert [line for line in said if not line.startswith(("Answering", "  "))] == [
+    assert [line for line in said if not line.startswith(("Starting", "  "))] == [
         "error: top_p must be a number from 0 to 1, not 2.0"
     ]
+
+
+@needs_ray
+def test_an_address_where_nothing_listens(job):
+    job.write({"prompt": "a"})
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with job.started("--ray", f"127.0.0.1:{unused.getsockname()[1]}") as process:
+            assert "error: cannot use Ray at" in process.communicate()[1]
 
 
 @pytest.mark.parametrize(

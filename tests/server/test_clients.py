@@ -1,14 +1,20 @@
 """Clients that overlap, queue and leave, and a server that stops."""
 
+import asyncio
 import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 
+import httpx
 import openai
 import pytest
 
+import prism
+from prism.protocol import Service
+from prism.server import Access
+from prism.server.app import create_app
 from tests.server.process import serving, wait_until
 
 ENDLESS = {"prompt": "a", "max_tokens": -1, "ignore_eos": True}
@@ -95,3 +101,17 @@ def test_ctrl_c(path):
         server.wait_for(sequences_running=1)
         server.process.send_signal(signal.SIGINT)
         assert server.process.wait() == 130
+
+
+def test_an_engine_that_has_stopped(path, caplog):
+    with prism.load(path, threads=1) as model:
+        app, _ = create_app(Service(model, "tiny", {}), Access(None, (), ()), places=1)
+
+    async def statuses():
+        transport = httpx.ASGITransport(app)
+        async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
+            replies = await http.get("/health"), await http.post("/v1/completions", json=ENDLESS)
+        return [reply.status_code for reply in replies]
+
+    assert asyncio.run(statuses()) == [503, 500]
+    assert "closed" in caplog.text

@@ -42,10 +42,13 @@ def message(response, status):
         (TEXT, {}, "prompt"),
         (TEXT, {"prompt": []}, "empty"),
         (TEXT, {"prompt": ["a", 5]}, "prompt"),
+        (TEXT, {"prompt": [5, "a"]}, "prompt"),
+        (TEXT, {"prompt": [[[5]]]}, "prompt"),
         (TEXT, {"prompt": [320]}, "token id"),
         (TEXT, {"prompt": ["a"] * 17, "n": 128}, "at most 16"),
         (TEXT, {"prompt": "a", "suffix": "b"}, "suffix is not supported"),
         (TEXT, {"prompt": "a", "best_of": 2}, "best_of is not supported"),
+        (EMBED, {"input": 5}, "input"),
         (EMBED, {"input": []}, "empty"),
         (EMBED, {"input": "a", "dimensions": 8}, "dimensions"),
         (EMBED, {"input": "a", "encoding_format": "hex"}, "encoding_format"),
@@ -65,9 +68,10 @@ def test_broken_json(server, content):
     assert "JSON" in message(server.http.post(CHAT, content=content), 400)
 
 
-def test_a_prompt_longer_than_the_context(scripted):
-    messages = [{"role": "user", "content": "x" * 2000}]
-    with pytest.raises(openai.BadRequestError, match="1024"):
+@pytest.mark.parametrize(("length", "count"), [(2000, "has 2"), (4_000_000, "has about")])
+def test_a_prompt_longer_than_the_context(scripted, length, count):
+    messages = [{"role": "user", "content": "x" * length}]
+    with pytest.raises(openai.BadRequestError, match=f"{count}.*1024"):
         scripted.client.chat.completions.create(model="any", messages=messages, stream=True)
 
 
