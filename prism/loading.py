@@ -55,6 +55,8 @@ def load(
     lora_scale = number("lora_scale", lora_scale, float, -MAX_LORA_SCALE, MAX_LORA_SCALE)
     if lora is None and lora_scale != 1:
         raise RequestError("there is a LoRA scale, but no adapter to apply it to")
+    if repack is not None:
+        repack = flag("repack", repack)
     threads, cpu_moe = threads or default_threads(), flag("cpu_moe", cpu_moe)
     hardware = Hardware(threads, memory_limit, repack, gpu_layers, cpu_moe, context)
     with (

@@ -22,6 +22,7 @@ from prism.engine.loop import Engine
 from prism.engine.options import ChatOptions, Options
 from prism.engine.pooling import Pooling
 from prism.engine.results import Completion, Piece
+from prism.engine.scheduler import MAX_RUNNING
 from prism.errors import PrismError
 from prism.evaluation import Perplexity, perplexity
 from prism.formats.fields import Floats
@@ -244,7 +245,10 @@ class Model:
     def _generation(self, prompt: Any, options: Options) -> Call:
         if not is_batch(prompt):
             return [self._intake.completion(prompt, options, streamed=False)], _join_one
-        jobs = [self._intake.completion(x, options, streamed=False) for x in prompt]
+        jobs = [
+            self._intake.completion(x, options, streamed=False, queued=place >= MAX_RUNNING)
+            for place, x in enumerate(prompt)
+        ]
         return jobs, lambda results: list(map(Completion.join, results))
 
     def _embedding(self, texts: Any, pooling: str | None, normalize: bool, truncate: bool) -> Call:

@@ -184,6 +184,7 @@ def test_bad_prompts_are_refused(model):
         {"gpu_layers": "most"},
         {"memory_limit": "1G"},
         {"cpu_moe": 1},
+        {"repack": "no"},
     ],
 )
 def test_bad_load_options_are_refused(options):

@@ -7,7 +7,7 @@ import numpy as np
 
 from prism.architectures import Decoder
 from prism.backends.interface import Interrupted, Needs, P, Program, Span
-from prism.engine.jobs import Embedding
+from prism.engine.jobs import Embedding, detached
 from prism.engine.ledger import NoRoom
 from prism.engine.prefixes import common_length
 from prism.engine.roster import Roster
@@ -61,7 +61,7 @@ class Batch(Generic[P]):
                 if isinstance(error, NoRoom) and len(running) > 1:
                     self.roster.send_back(next(reversed(running)))
                 else:
-                    job.finish(error)
+                    job.finish(detached(error))
                 return None
         return spans
 
@@ -101,7 +101,7 @@ class Batch(Generic[P]):
                 elif outputs:
                     job.accept(logits[:wanted], end - outputs, draft)
             except Exception as error:
-                job.finish(error)
+                job.finish(detached(error))
             right = common_length(job.tokens[end : end + len(draft)], list(draft))
             self.roster.advance(job, tokens + right, of=tokens + len(draft))
             logits, states = logits[wanted:], states[tokens + len(draft) :]

@@ -28,16 +28,26 @@ _INDEX_BYTES_PER_TOKEN = 600  # Measured.
 class Constraint:
     """How far one reply has come in its grammar."""
 
-    def __init__(self, matcher: "LLMatcher", subject: str) -> None:
-        self._matcher, self._subject = matcher, subject
-        self._matcher.compute_bitmask()  # Refuses a grammar that no text can start.
+    def __init__(self, index: "LLTokenizer", grammar: Grammar) -> None:
+        self._index, self._grammar = index, grammar
+
+    @functools.cached_property
+    def _matcher(self) -> "LLMatcher":
+        """Never a copy of another reply's, which would share its lexer and so its limits."""
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(step_max_items=_ITEMS_PER_TOKEN, verbose_errors=False)
+        return LLMatcher(self._index, self._grammar.serialized(), log_level=0, limits=limits)
+
+    def allowed(self) -> bytes:
+        """A bit for each token, set if it may come next."""
+        bits = self._matcher.compute_bitmask()
         self._check()
+        return bits
 
     def mask(self, logits: Floats) -> None:
         """Give -inf to the tokens that may not come next."""
-        allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
-        ceilings = _CEILINGS.take(allowed, axis=0).ravel()
+        ceilings = _CEILINGS.take(np.frombuffer(self.allowed(), np.uint8), axis=0).ravel()
         np.minimum(logits, ceilings[: len(logits)], out=logits)
 
     def accept(self, token: int) -> None:
@@ -50,8 +60,9 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            cause = _tidied(self._matcher.get_error(), self._subject.startswith(LARK))
-            raise RequestError(f"{self._subject} cannot be used: {cause}")
+            subject = self._grammar.subject
+            cause = _tidied(self._matcher.get_error(), subject.startswith(LARK))
+            raise RequestError(f"{subject} cannot be used: {cause}")
 
 
 class Grammars:
@@ -66,14 +77,13 @@ class Grammars:
         self._tokenizer, self._vocabulary, self._take_memory = tokenizer, vocabulary, take_memory
         self._lock = threading.Lock()
 
-    def start(self, grammar: Grammar) -> Constraint:
-        from llguidance import LLMatcher, LLParserLimits
-
+    def start(self, grammar: Grammar, deferred: bool = False) -> Constraint:
+        """A `deferred` constraint takes no memory, and finds no fault, until it is used."""
         with self._lock:
-            index = self._index
-        limits = LLParserLimits(step_max_items=_ITEMS_PER_TOKEN, verbose_errors=False)
-        matcher = LLMatcher(index, grammar.serialized(), log_level=0, limits=limits)
-        return Constraint(matcher, grammar.subject)
+            constraint = Constraint(self._index, grammar)
+        if not deferred:
+            constraint.allowed()  # Refuses a grammar that no text can start.
+        return constraint
 
     @functools.cached_property
     def _index(self) -> "LLTokenizer":

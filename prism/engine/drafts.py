@@ -88,7 +88,7 @@ class Repeats:
 
 
 class Forced:
-    """The text that a grammar leaves no choice about, though the model may cut it differently."""
+    """The tokens that a grammar leaves no choice about: its mask will allow no others."""
 
     def __init__(self, constraint: Constraint) -> None:
         self._constraint = constraint
@@ -97,7 +97,7 @@ class Forced:
         """The job has told the constraint."""
 
     def propose(self, most: int) -> list[tuple[int, float]]:
-        return [(token, 0.95) for token in self._constraint.forced()[:most]]
+        return [(token, 1.0) for token in self._constraint.forced()[:most]]
 
 
 def _spell(tokens: Sequence[int]) -> str:

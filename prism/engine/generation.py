@@ -1,7 +1,7 @@
 """The job that samples tokens, and turns them into the pieces of a reply."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from prism.engine.constraints import Constraint
 from prism.engine.jobs import Job
@@ -110,6 +110,7 @@ class Generation(Job[Piece]):
         usage = Usage(self._prompt_length, self._cached, self.generated)
         self._hold(fragment, tokens, logprobs, reason, usage)
         self._send()
+        self.reply = replace(self.reply, constraint=None)  # A batch keeps its jobs until its end.
         self.finish()
 
     def _hold(

@@ -61,12 +61,17 @@ class Intake:
             for token in prompt
         ]
 
-    def completion(self, prompt: Any, options: Mapping[str, Any], streamed: bool) -> Generation:
+    def completion(
+        self, prompt: Any, options: Mapping[str, Any], streamed: bool, queued: bool = False
+    ) -> Generation:
+        """A `queued` prompt waits behind others of its batch, whose grammar has been checked."""
         tokens = self.tokens(prompt, self._decoder.context)
         self._require_logits()
         settings = self._settle(options)
         reader = plain_reader(self._tokenizer, settings.stop)
-        return self._generation(tokens, len(tokens), settings, settings.grammar, reader, streamed)
+        return self._generation(
+            tokens, len(tokens), settings, settings.grammar, reader, streamed, queued
+        )
 
     def turn(
         self, messages: Messages, options: Mapping[str, Any], room: int | None = None
@@ -110,11 +115,12 @@ class Intake:
         grammar: Grammar | None,
         reader: Reader,
         streamed: bool,
+        queued: bool = False,
     ) -> Generation:
         context = self._decoder.context
         if grammar and settings.ignore_eos:
             raise RequestError(f"ignore_eos would leave {grammar.subject} no way to end")
-        constraint = self._grammars.start(grammar) if grammar else None
+        constraint = self._grammars.start(grammar, queued) if grammar else None
         self._check_length(tokens, most=context - 1)
         if settings.max_tokens < 0:
             length = self._capacity.longest(context - 1) + 1  # The last token is never read.

@@ -3,15 +3,23 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
+from traceback import clear_frames
 from typing import Generic, TypeVar
 
 import numpy as np
 
 from prism.engine.pooling import pool
 from prism.engine.sampling import require_finite
+from prism.errors import PrismError
 from prism.formats.fields import Floats
 
 Result = TypeVar("Result")
+
+
+def detached(error: Exception) -> Exception:
+    """Or the engine's frames, and the pages in them, would live as long as a caller keeps it."""
+    clear_frames(error.__traceback__)
+    return error.with_traceback(None) if isinstance(error, PrismError) else error
 
 
 class Job(ABC, Generic[Result]):

@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 from typing import Generic
 
 from prism.backends.interface import P, Program, Store
-from prism.errors import PrismError
+from prism.errors import RequestError
 
 Counts = Mapping[Store, int]
 
 
-class NoRoom(PrismError):
+class NoRoom(RequestError):
     """Another page would pass the memory limit."""
 
 
@@ -24,14 +24,18 @@ class Ledger(Generic[P]):
     def fits(self, counts: Counts, share: float = 1) -> bool:
         return all(room.size(counts) <= share * room.nbytes for room in self._program.rooms)
 
-    def new(self, store: Store) -> "Lease[P]":
-        self.make_room(store)
-        return Lease(self, store, self._program.new_page(store))
+    def new(self, store: Store, original: P | None = None) -> "Lease[P]":
+        if not self.make_room(store):
+            raise NoRoom("the memory limit leaves no room for this request")
+        page = self._program.new_page(store) if original is None else original.copy()
+        return Lease(self, store, page)
 
-    def make_room(self, store: Store) -> None:
-        while not self.fits(self.counts + Counter([store])):
+    def make_room(self, *stores: Store) -> bool:
+        """For the pages that exist, and one more in each of `stores`."""
+        while not self.fits(self.counts + Counter(stores)):
             if not self.reclaim():
-                raise NoRoom("the memory limit leaves no room for this request")
+                return False
+        return True
 
 
 class Lease(Generic[P]):
@@ -42,8 +46,7 @@ class Lease(Generic[P]):
         ledger.counts[store] += 1
 
     def copy(self) -> "Lease[P]":
-        self._ledger.make_room(self.store)
-        return Lease(self._ledger, self.store, self.page.copy())
+        return self._ledger.new(self.store, self.page)
 
     def __del__(self) -> None:
         self._ledger.counts[self.store] -= 1

@@ -76,6 +76,8 @@ class Settings:
 MAX_ALTERNATIVES = 20
 _GRAMMARS = ("schema", "regex", "grammar")
 _LARGE = 1e6
+_LOWEST_BIAS = -1e30
+"""Any lower could overflow a logit, and means the same as -inf."""
 # The kind of each number, and the least and the most that it may be.
 _NUMBERS: dict[str, tuple[type, float, float]] = {
     "max_tokens": (int, -1, math.inf),
@@ -159,9 +161,13 @@ def _check(name: str, value: Any, vocabulary: int) -> Any:
         if not isinstance(value, Mapping):
             raise RequestError(f"logit_bias must map token ids to numbers, not be {value!r}")
         return {
-            number("a token in logit_bias", token, int, 0, vocabulary - 1): number(
-                "a value in logit_bias", bias, float, -math.inf, _LARGE
-            )
+            number("a token in logit_bias", token, int, 0, vocabulary - 1): _bias(bias)
             for token, bias in value.items()
         }
     return flag(name, value)
+
+
+def _bias(value: Any) -> Any:
+    if isinstance(value, Real) and value < _LOWEST_BIAS:
+        return -math.inf
+    return number("a value in logit_bias", value, float, -math.inf, _LARGE)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, Generic
 
 from prism.backends.interface import Needs, P, Program, Store
-from prism.engine.jobs import Job
+from prism.engine.jobs import Job, detached
 from prism.engine.ledger import Ledger, NoRoom
 from prism.engine.memory import Memory
 from prism.engine.prefixes import Prefixes, common_length
@@ -31,6 +31,7 @@ class Roster(Generic[P]):
         """Lets jobs leave and join, and gives those that may take part in a step."""
         for job in [job for job in self.running if not job.live]:
             self._release(job)
+        self.ledger.make_room()  # A grammar's index may have taken some.
         for job, (leader, common) in list(self._followers.items()):
             if leader not in self.running or leader.computed >= common:
                 del self._followers[job]
@@ -106,7 +107,8 @@ class Roster(Generic[P]):
         branch = max(sources.values(), default=0)
         self._mark(job, *job.landmarks, *[branch] * (branch >= start + WORTH_SHARING))
         if start:
-            source = next(x for x, common in sources.items() if x.resumes_at(common) == start)
+            # The latest, so that a prefix which all share does not renew the oldest.
+            source = next(x for x in reversed(sources) if x.resumes_at(sources[x]) == start)
             sources.clear()  # Or evicting one would free nothing.
             self._prefixes.touch(source)
             try:
@@ -114,7 +116,7 @@ class Roster(Generic[P]):
             except NoRoom:
                 return
             except PrismError as error:
-                job.finish(error)
+                job.finish(detached(error))
                 return
             job.skip(start)
 

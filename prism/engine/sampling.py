@@ -112,5 +112,6 @@ def highest(logits: Floats, count: int) -> NDArray[np.intp]:
     else:
         tokens = np.arange(len(logits))
     tokens = tokens[~(logits[tokens] < floor)]
-    order: NDArray[np.intp] = np.fmax(-logits[tokens], -math.inf).argsort(kind="stable")
-    return tokens[order[:count]]
+    order = np.fmax(-logits[tokens], -math.inf).argsort(kind="stable")
+    best: NDArray[np.intp] = tokens[order[:count]]
+    return best

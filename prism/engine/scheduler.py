@@ -36,20 +36,34 @@ def may_join(job: Job[Any], running: int) -> bool:
 
 
 def plan_step(running: Sequence[Job[Any]], limits: Limits) -> list[Share]:
-    """Jobs that are decoding come first, and then prompts in their order of arrival."""
+    """Jobs that are decoding come first, and then prompts in their order of arrival.
+
+    If the first of those is too long for this step, shorter ones share up to half of it.
+    """
     max_tokens, max_outputs = limits.tokens, limits.outputs
     decoding = [job for job in running if job.is_decoding]
+    reading = [job for job in running if not job.is_decoding]
     if decoding:
         max_tokens = min(max_tokens, len(decoding) + SHARED_STEP_TOKENS)
+    passing = []
+    if reading and (first := _unread(reading[0])) > max_tokens:
+        passing = sorted((job for job in reading if _unread(job) < first), key=_unread)
+        reading = [job for job in reading if _unread(job) >= first]
     shares = []
-    for job in decoding + [job for job in running if not job.is_decoding]:
-        end = len(job.tokens)
-        if limits.pauses:
-            end = next((position for position in job.snapshots if position > job.computed), end)
-        silent = max(job.first_output - job.computed, 0)
-        tokens = min(end - job.computed, max_tokens, silent + max_outputs)
-        if tokens >= (len(job.tokens) if limits.whole else 1):
-            shares.append(Share(job, tokens, outputs=max(tokens - silent, 0)))
-            max_tokens -= tokens
-            max_outputs -= shares[-1].outputs
+    for group, parts in ((decoding, 1), (passing, 2), (reading, 1)):
+        kept_tokens, kept_outputs = (x - x // parts for x in (max_tokens, max_outputs))
+        for job in group:
+            end = len(job.tokens)
+            if limits.pauses:
+                end = next((position for position in job.snapshots if position > job.computed), end)
+            silent = max(job.first_output - job.computed, 0)
+            room = min(max_tokens - kept_tokens, silent + max_outputs - kept_outputs)
+            if (tokens := min(end - job.computed, room)) >= (end if limits.whole else 1):
+                shares.append(Share(job, tokens, outputs=max(tokens - silent, 0)))
+                max_tokens -= tokens
+                max_outputs -= shares[-1].outputs
     return shares
+
+
+def _unread(job: Job[Any]) -> int:
+    return len(job.tokens) - job.computed

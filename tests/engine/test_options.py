@@ -63,3 +63,18 @@ def test_a_bad_value_in_the_file_is_named_and_can_be_overridden():
     with pytest.raises(RequestError, match=r"general\.sampling\.temp"):
         settle({}, file, 9)
     assert settle({"temperature": 1}, file, 9).temperature == 1
+
+
+@pytest.mark.parametrize("bias", [-1e300, -(10**400)], ids=["float", "int"])
+def test_a_bias_too_low_for_a_logit_rules_its_token_out(bias):
+    assert settle({"logit_bias": {1: bias}}, {}, 9).logit_bias == {1: float("-inf")}
+
+
+@pytest.mark.parametrize("bias", [-1e300, -(10**400)], ids=["float", "int"])
+def test_a_bias_too_low_for_a_logit_rules_its_token_out(bias):
+    assert settle({"logit_bias": {1: bias}}, {}, 9).logit_bias == {1: float("-inf")}
+
+
+@pytest.mark.parametrize("bias", [-1e300, -(10**400)], ids=["float", "int"])
+def test_a_bias_too_low_for_a_logit_rules_its_token_out(bias):
+    assert settle({"logit_bias": {1: bias}}, {}, 9).logit_bias == {1: float("-inf")}
