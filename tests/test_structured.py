@@ -3,19 +3,13 @@
 import json
 import re
 import weakref
-import weakref
-import weakref
 from typing import Annotated, Literal
 
-import llguidance
-import llguidance
 import llguidance
 import pytest
 from pydantic import BaseModel, Field
 
 import prism
-from prism.engine.scheduler import MAX_RUNNING
-from prism.engine.scheduler import MAX_RUNNING
 from prism.engine.scheduler import MAX_RUNNING
 from tests.tiny import tiny_model, write_model
 
@@ -57,44 +51,6 @@ def test_each_prompt_of_a_batch_has_its_own_place_in_the_grammar(model):
     texts = [completion.text for completion in model.generate(prompts, **options)]
     assert all(re.fullmatch(options["regex"], text) for text in texts)
     assert texts == [model.generate(prompt, **options).text for prompt in prompts]
-
-
-def test_a_long_batch_holds_a_compiled_grammar_only_for_the_prompts_that_run(model, monkeypatch):
-    alive, counts, real = weakref.WeakSet(), [], llguidance.LLMatcher
-
-    class Counted:
-        def __init__(self, *arguments, **keywords):
-            self.real = real(*arguments, **keywords)
-            alive.add(self)
-            counts.append(len(alive))
-
-        def __getattr__(self, name):
-            return getattr(self.real, name)
-
-    monkeypatch.setattr(llguidance, "LLMatcher", Counted)
-    replies = model.generate(["a"] * 50, regex="[0-9]{3}")
-    assert all(re.fullmatch("[0-9]{3}", reply.text) for reply in replies)
-    assert len(counts) == 50
-    assert max(counts) <= MAX_RUNNING
-
-
-def test_a_long_batch_holds_a_compiled_grammar_only_for_the_prompts_that_run(model, monkeypatch):
-    alive, counts, real = weakref.WeakSet(), [], llguidance.LLMatcher
-
-    class Counted:
-        def __init__(self, *arguments, **keywords):
-            self.real = real(*arguments, **keywords)
-            alive.add(self)
-            counts.append(len(alive))
-
-        def __getattr__(self, name):
-            return getattr(self.real, name)
-
-    monkeypatch.setattr(llguidance, "LLMatcher", Counted)
-    replies = model.generate(["a"] * 50, regex="[0-9]{3}")
-    assert all(re.fullmatch("[0-9]{3}", reply.text) for reply in replies)
-    assert len(counts) == 50
-    assert max(counts) <= MAX_RUNNING
 
 
 def test_a_long_batch_holds_a_compiled_grammar_only_for_the_prompts_that_run(model, monkeypatch):

@@ -1,7 +1,5 @@
 import random
 from dataclasses import replace
-from dataclasses import replace
-from dataclasses import replace
 
 import pytest
 
@@ -57,78 +55,6 @@ def test_the_least_recently_used_sequence_goes_first():
     prompts = [[token] * 9 for token in range(MAX_KEPT + 1)]
     cached_tokens(batch, *prompts[:-1], prompts[0], prompts[-1])
     assert cached_tokens(batch, prompts[0], prompts[2], prompts[1]) == [8, 8, 0]
-
-
-def test_a_prefix_that_all_share_renews_no_old_sequence():
-    batch, _ = echo_batch(pages=16)
-    prompts = [[100, token, token] for token in range(5)]
-    cached_tokens(batch, *prompts)
-    assert cached_tokens(batch, prompts[1], prompts[0]) == [2, 1]
-
-
-def test_old_sequences_make_way_when_the_room_shrinks():
-    batch, program = echo_batch(pages=12)
-    cached_tokens(batch, *([token] * 250 for token in range(3)))
-    program.rooms[0] = replace(program.rooms[0], nbytes=8)
-    batch.step()
-    assert batch.roster.ledger.counts.total() == 8
-
-
-def test_an_error_that_its_caller_keeps_holds_no_memory():
-    batch, _ = echo_batch(pages=4)
-    (error,) = finish(batch, greedy(PROMPT, max_tokens=99))
-    (result,) = finish(batch, greedy([100] * 150))
-    assert result.tokens == continuation([100] * 150, 4)
-    assert isinstance(error, RequestError)
-
-
-def test_a_long_prompt_and_a_stream_of_short_ones_do_not_stall_each_other():
-    (batch, _), long = echo_batch(), greedy(PROMPT * 4, max_tokens=1)
-    batch.roster.waiting.append(long)
-    short = [greedy([100, token] * 20, max_tokens=1, cache=False) for token in range(99)]
-    batch.roster.waiting.extend(short)
-    batch.step()
-    assert short[0].finished
-    for _ in range(2 * len(long.tokens) // STEP_TOKENS):
-        batch.step()
-    assert outcome(long).tokens == continuation(PROMPT * 4, 1)
-    assert not short[-1].finished
-
-
-def test_a_prefix_that_all_share_renews_no_old_sequence():
-    batch, _ = echo_batch(pages=16)
-    prompts = [[100, token, token] for token in range(5)]
-    cached_tokens(batch, *prompts)
-    assert cached_tokens(batch, prompts[1], prompts[0]) == [2, 1]
-
-
-def test_old_sequences_make_way_when_the_room_shrinks():
-    batch, program = echo_batch(pages=12)
-    cached_tokens(batch, *([token] * 250 for token in range(3)))
-    program.rooms[0] = replace(program.rooms[0], nbytes=8)
-    batch.step()
-    assert batch.roster.ledger.counts.total() == 8
-
-
-def test_an_error_that_its_caller_keeps_holds_no_memory():
-    batch, _ = echo_batch(pages=4)
-    (error,) = finish(batch, greedy(PROMPT, max_tokens=99))
-    (result,) = finish(batch, greedy([100] * 150))
-    assert result.tokens == continuation([100] * 150, 4)
-    assert isinstance(error, RequestError)
-
-
-def test_a_long_prompt_and_a_stream_of_short_ones_do_not_stall_each_other():
-    (batch, _), long = echo_batch(), greedy(PROMPT * 4, max_tokens=1)
-    batch.roster.waiting.append(long)
-    short = [greedy([100, token] * 20, max_tokens=1, cache=False) for token in range(99)]
-    batch.roster.waiting.extend(short)
-    batch.step()
-    assert short[0].finished
-    for _ in range(2 * len(long.tokens) // STEP_TOKENS):
-        batch.step()
-    assert outcome(long).tokens == continuation(PROMPT * 4, 1)
-    assert not short[-1].finished
 
 
 def test_a_prefix_that_all_share_renews_no_old_sequence():

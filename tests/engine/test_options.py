@@ -68,13 +68,3 @@ def test_a_bad_value_in_the_file_is_named_and_can_be_overridden():
 @pytest.mark.parametrize("bias", [-1e300, -(10**400)], ids=["float", "int"])
 def test_a_bias_too_low_for_a_logit_rules_its_token_out(bias):
     assert settle({"logit_bias": {1: bias}}, {}, 9).logit_bias == {1: float("-inf")}
-
-
-@pytest.mark.parametrize("bias", [-1e300, -(10**400)], ids=["float", "int"])
-def test_a_bias_too_low_for_a_logit_rules_its_token_out(bias):
-    assert settle({"logit_bias": {1: bias}}, {}, 9).logit_bias == {1: float("-inf")}
-
-
-@pytest.mark.parametrize("bias", [-1e300, -(10**400)], ids=["float", "int"])
-def test_a_bias_too_low_for_a_logit_rules_its_token_out(bias):
-    assert settle({"logit_bias": {1: bias}}, {}, 9).logit_bias == {1: float("-inf")}
