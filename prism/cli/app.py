@@ -69,6 +69,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command line, by default the process's own, and give its exit status."""
     os.environ.setdefault("HF_HUB_VERBOSITY", "critical")
     _prepare_streams()
+    if sys.stdout is None:
+        return _fail("standard output is closed")
     warn_once = cache(lambda message: note(f"warning: {message}"))
     try:
         with warnings.catch_warnings(action="always", category=prism.PrismWarning):
@@ -84,10 +86,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(f"{error.filename}: {reason}" if error.filename else reason)
     except UnicodeDecodeError as error:
         return _fail(f"the input is not UTF-8 text: {error}")
+    except MemoryError:
+        return _fail("out of memory")
 
 
 def _prepare_streams() -> None:
-    sys.stdin = sys.stdin or io.StringIO()  # It is None if the caller closed it.
+    # Each is None if the caller closed it.
+    sys.stdin, sys.stderr = sys.stdin or io.StringIO(), sys.stderr or io.StringIO()
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -101,6 +101,7 @@ class Intake:
         """The jobs, and the kind of pooling that they use."""
         if self._decoder.embedding_width is None:
             raise ModelError("this model generates text: with no pooling type, it cannot embed")
+        self._decoder.require_unchanged()
         kind = choose_pooling(pooling, self._decoder.pooling_type)
         normalize, truncate = flag("normalize", normalize), flag("truncate", truncate)
         room = None if truncate else self._decoder.context
@@ -156,6 +157,7 @@ class Intake:
     def _require_logits(self) -> None:
         if self._decoder.is_encoder:
             raise ModelError("this model is an encoder: it can embed text, but not generate")
+        self._decoder.require_unchanged()
 
     def _check_length(self, tokens: list[int], most: int) -> None:
         if not tokens:

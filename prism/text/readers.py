@@ -48,7 +48,7 @@ class Incoming:
     def pour(self, sink: Callable[[str], None], mark: str = "") -> Waiting[bool]:
         """Pass text on until `mark`, which is dropped, or until the end. True if it was found."""
         while not (mark and mark in self.text):
-            safe = unfinished(self.text, [mark]) if mark and not self.ended else len(self.text)
+            safe = len(self.text) if self.ended else unfinished(self.text, [mark], len(mark))
             sink(self.text[:safe])
             self.text = self.text[safe:]
             if self.ended:

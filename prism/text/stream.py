@@ -1,6 +1,7 @@
 """Turn generated tokens into text that is safe to emit: whole characters, and no stop string."""
 
 import codecs
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
 
@@ -29,7 +30,8 @@ class StopMatcher:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.stopped = False
-        self._stops = [stop for stop in stops if stop]
+        self._stops = sorted(filter(None, stops))
+        self._known, self._lengths = set(self._stops), set(map(len, self._stops))
         self._held = ""
 
     def push(self, text: str) -> str:
@@ -37,7 +39,7 @@ class StopMatcher:
         if self.stopped or not self._stops:
             return "" if self.stopped else text
         self._held += text
-        return self._release(unfinished(self._held, self._stops))
+        return self._release(unfinished(self._held, self._stops, max(self._lengths)))
 
     def finish(self) -> str:
         """The held tail. It can set `stopped`, if a short stop was waiting on a longer one."""
@@ -45,17 +47,18 @@ class StopMatcher:
 
     def _release(self, end: int) -> str:
         text = self._held
-        if matches := [start for start in map(text.find, self._stops) if 0 <= start <= end]:
-            self.stopped, self._held = True, ""
-            return text[: min(matches)]
+        for start in range(end + 1):
+            if any(text[start : start + length] in self._known for length in self._lengths):
+                self.stopped, self._held = True, ""
+                return text[:start]
         self._held = text[end:]
         return text[:end]
 
 
-def unfinished(text: str, marks: Sequence[str]) -> int:
-    """Where the longest tail starts that more text could turn into one of `marks`."""
-    for start in range(max(0, len(text) - max(map(len, marks))), len(text)):
-        tail = text[start:]
-        if any(mark.startswith(tail) for mark in marks):
+def unfinished(text: str, marks: Sequence[str], longest: int) -> int:
+    """Where the longest tail starts that more text could turn into one of the sorted `marks`."""
+    for start in range(max(0, len(text) - longest), len(text)):
+        at = bisect_left(marks, tail := text[start:])
+        if at < len(marks) and marks[at].startswith(tail):
             return start
     return len(text)
