@@ -10,7 +10,7 @@ from prism.architectures.lora import NO_ADAPTER, read_adapter
 from prism.architectures.parameters import Parameters
 from prism.architectures.rotation import read_rotation
 from prism.errors import ModelError, RequestError
-from prism.gguf import GgufFile
+from prism.gguf import GgufFile, Stamp
 from prism.graph import Graph, Tensor, ops
 from prism.graph.tensor import Rows
 
@@ -42,10 +42,16 @@ class Decoder:
     embedding_width: int | None = None
     """Set if the model embeds."""
     pooling_type: int | None = None
+    stamps: tuple[Stamp, ...] = ()
+    """Of the files that the graph's weights lie in."""
 
     @property
     def is_encoder(self) -> bool:
         return self.output_rows is None
+
+    def require_unchanged(self) -> None:
+        for stamp in self.stamps:
+            stamp.require_unchanged()
 
     def close(self) -> None:
         """Let go of the file. A graph has cycles, so it would stay mapped until a collection."""
@@ -94,6 +100,7 @@ def build_decoder(
         context,
         hidden.width if embeds else None,
         pooling_type,
+        file.stamps + (lora.stamps if lora else ()),
     )
 
 
@@ -111,6 +118,8 @@ def _find_family(file: GgufFile, parameters: Parameters) -> Callable[[Layer], Ou
         )
     if name not in _ENCODERS and not metadata.flag(parameters.key("attention.causal"), True):
         raise ModelError(f"{name} models whose attention is not causal are not supported")
+    for setting in ("attention.max_alibi_bias", "attention.clamp_kqv"):
+        parameters.require(setting, 0)
     module, function = FAMILIES[name].split(".")
     family: Callable[[Layer], Outputs] = getattr(import_module(f"{__package__}.{module}"), function)
     return family

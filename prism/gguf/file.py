@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from prism.errors import ModelError
 from prism.formats import FORMATS, Format
 from prism.gguf.header import Header, TensorEntry, align, damaged, incomplete, parse_header
-from prism.gguf.mapping import map_file
+from prism.gguf.mapping import Stamp, map_file
 from prism.gguf.metadata import Metadata
 from prism.gguf.splits import part_names
 
@@ -41,6 +41,7 @@ class GgufFile:
     size: int
     metadata: Metadata = field(repr=False)
     tensors: dict[str, TensorInfo] = field(repr=False)
+    stamps: tuple[Stamp, ...] = field(default=(), repr=False)
 
     def close(self) -> None:
         """Let go of the files. Each stays mapped while a view of its tensors is alive."""
@@ -66,7 +67,8 @@ def read_gguf(path: str | PathLike[str]) -> GgufFile:
     expected = metadata.integer("split.tensors.count", None) if len(parts) > 1 else None
     if expected not in (None, len(tensors)):
         raise damaged(path, f"its parts should hold {expected} tensors, but hold {len(tensors)}")
-    return GgufFile(path, sum(part.content.size for part in parts), metadata, tensors)
+    stamps = tuple(part.stamp for part in parts)
+    return GgufFile(path, sum(part.content.size for part in parts), metadata, tensors, stamps)
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class _Part:
     path: Path
     header: Header
     content: NDArray[np.uint8]
+    stamp: Stamp
 
 
 def _open_part(path: Path) -> _Part:
@@ -82,7 +85,9 @@ def _open_part(path: Path) -> _Part:
     for entry in header.tensors:
         if entry.type_id not in _MODERN_FORMATS:
             raise _unsupported(path, entry)
-    return _Part(path, header, np.frombuffer(mapping, np.uint8))
+    return _Part(
+        path, header, np.frombuffer(mapping, np.uint8), Stamp(path.absolute(), path.stat())
+    )
 
 
 def _all_parts(given: _Part) -> list[_Part]:

@@ -16,7 +16,9 @@ from prism.errors import ModelError
 from prism.gguf.metadata import Metadata
 
 _DEFAULT_ALIGNMENT = 32
-_MAX_DIMENSIONS = 4
+_MAX_DIMENSIONS, _MAX_NESTING, _MAX_NAME_BYTES = 4, 8, 65535
+# In a large file, a damaged length would otherwise have gigabytes of weights read as a setting.
+_MAX_HEADER_BYTES = 128 << 20
 
 # Value types by their number in the file. Numbers are given as `struct` codes.
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -59,18 +61,23 @@ def parse_header(path: Path, content: mmap) -> Header:
     values: dict[str, Any] = {}
     places = {}
     for _ in range(cursor.count("the list of settings")):
-        start, key = cursor.position, cursor.string("the name of a setting")
+        start, key = cursor.position, cursor.name("the name of a setting")
+        item = f"the setting {key!r:.200}"
         if key in values:
-            raise damaged(path, f"the setting {key!r} appears twice")
-        values[key] = _read_value(cursor, f"the setting {key!r}")
+            raise damaged(path, f"{item} appears twice")
+        values[key] = _read_value(cursor, item)
         places[key] = slice(start, cursor.position)
-    tensors = [_read_tensor_entry(cursor) for _ in range(tensor_count)]
+    tensors: dict[str, TensorEntry] = {}
+    for entry in (_read_tensor_entry(cursor) for _ in range(tensor_count)):
+        if tensors.setdefault(entry.name, entry) is not entry:
+            raise damaged(path, f"the tensor {entry.name!r:.200} appears twice")
 
     metadata = Metadata(values)
     alignment = metadata.integer("general.alignment", _DEFAULT_ALIGNMENT)
     if alignment <= 0 or alignment.bit_count() != 1:
         raise damaged(path, f"'general.alignment' is {alignment}, which is not a power of two")
-    return Header(metadata, tensors, alignment, align(cursor.position, alignment), places)
+    data_start = align(cursor.position, alignment)
+    return Header(metadata, list(tensors.values()), alignment, data_start, places)
 
 
 def align(offset: int, alignment: int) -> int:
@@ -93,10 +100,11 @@ class _Cursor:
 
     def __init__(self, path: Path, content: mmap) -> None:
         self.path, self.content, self.position = path, content, 0
+        self._limit = min(len(content), _MAX_HEADER_BYTES)
 
     def require(self, size: int, item: str) -> None:
-        if self.position + size > len(self.content):
-            raise incomplete(self.path, item, self.position + size, len(self.content))
+        if self.position + size > self._limit:
+            raise self._overrun(item, self.position + size)
 
     def take(self, size: int, item: str) -> bytes:
         self.require(size, item)
@@ -107,26 +115,33 @@ class _Cursor:
         return struct.unpack(f"<{code}", self.take(struct.calcsize(f"<{code}"), item))[0]
 
     def count(self, item: str) -> int:
-        """The length of a list whose elements each begin with a string."""
+        """The length of a list whose elements each hold a length."""
         count: int = self.number("Q", item)
         self.require(count * _LENGTH.size, item)
         return count
 
-    def string(self, item: str) -> str:
-        return self.strings(1, item)[0]
+    def name(self, item: str) -> str:
+        if (length := self.number("Q", item)) > _MAX_NAME_BYTES:
+            raise damaged(self.path, f"{item} is {length:,} bytes long")
+        return self.take(length, item).decode("utf-8", "surrogateescape")
 
     def strings(self, count: int, item: str) -> tuple[str, ...]:
         # Vocabularies make this loop most of the time it takes to open a model, so it is inlined.
         content, end, strings = self.content, self.position, []
-        size, length_at = len(content), _LENGTH.unpack_from
+        size, length_at = self._limit, _LENGTH.unpack_from
         for _ in range(count):
             start = end + 8
             end = start + length_at(content, end)[0] if start <= size else start
             if end > size:
-                raise incomplete(self.path, item, end, size)
+                raise self._overrun(item, end)
             strings.append(content[start:end].decode("utf-8", "surrogateescape"))
         self.position = end
         return tuple(strings)
+
+    def _overrun(self, item: str, end: int) -> ModelError:
+        if end > len(self.content):
+            return incomplete(self.path, item, end, len(self.content))
+        return damaged(self.path, f"{item} takes its header past {_MAX_HEADER_BYTES >> 20} MiB")
 
 
 def _check_signature(cursor: _Cursor) -> None:
@@ -146,14 +161,20 @@ def _check_signature(cursor: _Cursor) -> None:
 def _read_value(cursor: _Cursor, item: str) -> Any:
     kind = cursor.number("I", item)
     if kind == _STRING:
-        return cursor.string(item)
+        return cursor.strings(1, item)[0]
     if kind != _ARRAY:
         return cursor.number(_number_code(cursor.path, kind, item), item)
+    return _read_array(cursor, item, depth=1)
+
+
+def _read_array(cursor: _Cursor, item: str, depth: int) -> Any:
+    if depth > _MAX_NESTING:
+        raise damaged(cursor.path, f"{item} nests arrays more than {_MAX_NESTING} deep")
     kind = cursor.number("I", item)
     if kind == _STRING:
         return cursor.strings(cursor.count(item), item)
     if kind == _ARRAY:
-        raise ModelError(f"{cursor.path} has nested arrays in {item}, which prism does not read.")
+        return tuple(_read_array(cursor, item, depth + 1) for _ in range(cursor.count(item)))
     dtype = np.dtype("<" + _number_code(cursor.path, kind, item))
     return np.frombuffer(cursor.take(cursor.number("Q", item) * dtype.itemsize, item), dtype)
 
@@ -165,8 +186,8 @@ def _number_code(path: Path, kind: int, item: str) -> str:
 
 
 def _read_tensor_entry(cursor: _Cursor) -> TensorEntry:
-    name = cursor.string("the name of a tensor")
-    item = f"the tensor {name!r}"
+    name = cursor.name("the name of a tensor")
+    item = f"the tensor {name!r:.200}"
     dimensions = cursor.number("I", item)
     if dimensions > _MAX_DIMENSIONS:
         raise damaged(cursor.path, f"{item} has {dimensions} dimensions, and the most is 4")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +66,13 @@ class HubRepo:
                 f"{self.name} is neither a local path nor a repository on the Hugging Face Hub. "
                 "If it is private, set HF_TOKEN to an access token."
             ) from error
-        except (httpx.HTTPError, errors.XetDownloadError, OSError) as error:
+        except JSONDecodeError as error:
+            raise ModelError(
+                f"Cannot download {self.name}: {self._api.endpoint} does not answer as the Hub "
+                "does. Check HF_ENDPOINT and any proxy."
+            ) from error
+        # Xet reports failures as RuntimeError, and the library's own checks as ValueError.
+        except (httpx.HTTPError, httpx.InvalidURL, OSError, RuntimeError, ValueError) as error:
             raise ModelError(f"Cannot download {self.name}: {error}") from error
 
 

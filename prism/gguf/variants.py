@@ -11,6 +11,8 @@ _QUANTIZATION = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[A-Z]{0,2}Q\d(?:_[A-Z0-9]{1,3})+|(?:B?FP?(?:16|32)|MXFP4|NVFP4))"
     r"(?![A-Z0-9])"
 )
+# A vision projector, or a module that drafts tokens. Whole models may have "MTP" later in a name.
+_SIDECAR = re.compile(r"(?i)mmproj|(^|/)mtp-[^/]*$")
 
 
 def gguf_variants(files: Iterable[str]) -> dict[str, list[str]]:
@@ -35,4 +37,4 @@ def _quantization(stem: str) -> str | None:
 def _is_model(file: str) -> bool:
     # Some models say in their name that they were made with an importance matrix.
     is_importance_matrix = "imatrix" in file.lower() and not _quantization(file)
-    return file.endswith(".gguf") and "mmproj" not in file.lower() and not is_importance_matrix
+    return file.endswith(".gguf") and not _SIDECAR.search(file) and not is_importance_matrix

@@ -16,7 +16,8 @@ class WordPiece:
 
         # Files disagree on what to call CLS and SEP, but every such model needs both.
         cls = vocabulary.token("cls", vocabulary.token("bos", 101))
-        sep = vocabulary.token("seperator", vocabulary.token("eos", 102))  # Spelled so in GGUF.
+        sep = vocabulary.token("separator", vocabulary.token("eos", 102))
+        sep = vocabulary.token("seperator", sep)  # As llama.cpp spells it.
         self.frame = Frame(cls, sep, adds_bos=True, adds_eos=True)
 
         # GGUF marks the pieces that start a word, and the library those that do not.

@@ -30,6 +30,8 @@ def build(tmp_path):
         ({"attention.head_count_kv": 3}, "cannot share"),
         ({"attention.key_length": 1 << 30}, "limit"),
         ({"attention.causal": False}, "not causal"),
+        ({"attention.max_alibi_bias": 8.0}, "max_alibi_bias"),
+        ({"attention.clamp_kqv": 8.0}, "clamp_kqv"),
         ({"expert_count": 8}, "lacks the tensor 'blk.0.ffn_gate_inp"),
         ({"rope.dimension_count": 7}, "cannot turn"),
         ({"rope.dimension_count": 18}, "cannot turn"),

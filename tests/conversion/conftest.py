@@ -21,7 +21,9 @@ class HubHandler(BaseHTTPRequestHandler):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests.append(path)
         file = path.removeprefix(f"/owner/repo/resolve/{COMMIT}/")
-        if path == "/api/models/owner/repo":
+        if hub.page:
+            self.reply(200, hub.page)
+        elif path == "/api/models/owner/repo":
             self.reply(200, json.dumps({"id": "owner/repo", "sha": COMMIT}).encode())
         elif path == f"/api/models/owner/repo/tree/{COMMIT}":
             tree = [
@@ -47,7 +49,10 @@ class HubHandler(BaseHTTPRequestHandler):
         self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("X-Error-Code", error)
         self.end_headers()
-        if self.command == "GET":
+        if self.command == "GET" and self.server.cuts and "/resolve/" in self.path:
+            self.wfile.write(body[: len(body) // 2])
+            self.server.cuts.pop()()
+        elif self.command == "GET":
             self.wfile.write(body)
 
     def log_message(self, *arguments):
@@ -58,6 +63,8 @@ class HubHandler(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
         server.files, server.requests, server.downloads, server.is_gated = {}, [], [], False
+        server.cuts = []  # Each stops one download halfway, and is then called.
+        server.page = None  # If set, the answer to every request.
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("PRISM_CACHE", str(tmp_path / "cache"))
         # The library reads these on import: the variables serve new processes, the constants this.

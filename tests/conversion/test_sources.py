@@ -143,6 +143,9 @@ def test_a_repository_out_of_reach(gguf_repo, monkeypatch):
     gguf_repo.is_gated = True
     with pytest.raises(ModelError, match=r"gated.* set HF_TOKEN"):
         resolve("owner/repo")
+    gguf_repo.page = b"<html>Sign in to this network</html>"
+    with pytest.raises(ModelError, match="does not answer as the Hub does"):
+        resolve("owner/repo")
     gguf_repo.shutdown()
     gguf_repo.server_close()
     for is_offline in False, True:
@@ -150,6 +153,15 @@ def test_a_repository_out_of_reach(gguf_repo, monkeypatch):
         with pytest.raises(ModelError, match="Cannot download owner/repo"):
             resolve("owner/repo")
     assert cached_models() == []
+
+
+def test_a_failure_of_xet_is_a_refusal(gguf_repo, monkeypatch):
+    def fail(*arguments, **options):
+        raise RuntimeError("CAS service error")
+
+    monkeypatch.setattr("huggingface_hub.HfApi.hf_hub_download", fail)
+    with pytest.raises(ModelError, match="Cannot download owner/repo: CAS"):
+        resolve("owner/repo")
 
 
 @pytest.mark.parametrize("shards", [1, 2])

@@ -100,6 +100,12 @@ def test_every_value_type_alone_and_in_an_array(path, kind, value):
     assert list(metadata["two"]) == [value] * 2
 
 
+def test_arrays_may_be_nested(path):
+    nested = [[1, 2], ["a"], [[0.5]]]
+    first, second, third = read_gguf(write(path, lambda x: x.add_array("k", nested))).metadata["k"]
+    assert [list(first), list(second), list(map(list, third))] == nested
+
+
 def test_strings_keep_their_bytes_in_a_file_without_tensors(path):
     tokens = [b"\xff\xfe", b"", b"\0", b"a", b"a"]
     file = read_gguf(write(path, lambda writer: writer.add_token_list(tokens), tensors={}))
@@ -156,7 +162,8 @@ REFUSALS = {
     "setting 'text'": packed([setting(b"text", 8, HUGE)]),
     "setting 'texts'": packed([setting(b"texts", 9, struct.pack("<I", 8) + HUGE)]),
     "setting 'numbers'": packed([setting(b"numbers", 9, struct.pack("<I", 4) + HUGE)]),
-    "nested arrays in the setting 'k'": packed([setting(b"k", 9, struct.pack("<IQ", 9, 1))]),
+    "'k' nests arrays more than 8": packed([setting(b"k", 9, struct.pack("<IQ", 9, 1) * 2000)]),
+    "name of a tensor is 65,536 bytes": packed(tensors=[tensor(b"w" * 65536)]),
     "'k' has the unknown value type 13": packed([setting(b"k", 13, ONE)]),
     "setting 'k' appears twice": packed([setting(b"k", 4, ONE)] * 2),
     "is 0, which is not a power": packed([setting(b"general.alignment", 4, bytes(4))]),
@@ -177,6 +184,15 @@ REFUSALS = {
 def test_a_bad_file_is_refused_with_its_cause(path, message):
     path.write_bytes(REFUSALS[message])
     with pytest.raises(ModelError, match=message):
+        read_gguf(path)
+
+
+@pytest.mark.parametrize("kind", [b"\x08\0\0\0", b"\x09\0\0\0\x08\0\0\0", b"\x09" + bytes(7)])
+def test_a_damaged_length_does_not_read_a_large_file_as_a_setting(path, kind):
+    with path.open("wb") as file:
+        file.write(packed([string(b"k") + kind + struct.pack("<Q", 2**27)]))
+        file.truncate(2**31)
+    with pytest.raises(ModelError, match="'k' takes its header past 128 MiB"):
         read_gguf(path)
 
 

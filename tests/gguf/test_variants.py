@@ -25,6 +25,8 @@ def test_a_file_is_known_by_its_quantisation(file, label):
 
 def test_files_that_are_not_models_are_left_out():
     assert gguf_variants(["mmproj-F16.gguf", "m.imatrix.gguf", "imatrix.dat", "README.md"]) == {}
+    files = ["m-MTP-Q4_K_M.gguf", "mtp-m-Q4_K_M.gguf", "MTP/mtp-m-Q8_0.gguf"]
+    assert gguf_variants(files) == {"Q4_K_M": files[:1]}
 
 
 def test_parts_make_one_model_and_rivals_go_by_name():
