@@ -8,4 +8,8 @@ import platformdirs
 
 def cache_folder(kind: str) -> Path:
     """The folder for one kind of cached file. It may not exist yet, or be read-only."""
-    return Path(os.environ.get("PRISM_CACHE") or platformdirs.user_cache_dir("prism")) / kind
+    try:
+        root = Path(os.environ.get("PRISM_CACHE") or platformdirs.user_cache_dir("prism"))
+        return root.expanduser() / kind
+    except RuntimeError:  # There is no home. Nothing can be made here, which callers then report.
+        return Path(os.devnull, kind)

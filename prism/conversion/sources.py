@@ -91,7 +91,9 @@ def _resolve_repository(repo: "HubRepo", label: str, precise: bool, progress: Pr
         return _cached_conversion(repo, repo.name, chosen, progress, default)
     files = variants[chosen]
     manifest = store.Manifest(repo.name, chosen, "download", files, is_default=chosen == default)
-    return store.find_or_make(manifest, lambda folder: repo.download(files, folder, progress))
+    return store.find_or_make(
+        manifest, lambda folder: repo.download(files, folder, progress), progress
+    )
 
 
 def _cached_conversion(
@@ -107,7 +109,9 @@ def _cached_conversion(
     stage = f"Converting once to a cached {type}{hint}"
     manifest = store.Manifest(source, type, "conversion", [file], type == default, fingerprint)
     return store.find_or_make(
-        manifest, lambda folder: _convert(checkpoint, folder / file, type, stage, progress)
+        manifest,
+        lambda folder: _convert(checkpoint, folder / file, type, stage, progress),
+        progress,
     )
 
 

@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import Literal
 
 from prism.cache import cache_folder
+from prism.conversion.writing import UNFINISHED, persist
 from prism.errors import ModelError
+from prism.progress import Progress, silent
 
 _MANIFEST = "manifest.json"
-_UNFINISHED = ".unfinished"
 
 Kind = Literal["download", "conversion", "unfinished"]
 
@@ -61,26 +62,28 @@ def find(source: str, label: str, fingerprint: str = "") -> Path | None:
     for folder, manifest in _entries():
         paths = [folder / file for file in manifest.files]
         is_wanted = manifest.answers_to(source, label) and manifest.fingerprint == fingerprint
-        if is_wanted and folder.suffix != _UNFINISHED and all(map(Path.is_file, paths)):
+        if is_wanted and folder.suffix != UNFINISHED and all(map(Path.is_file, paths)):
             return paths[0]
     return None
 
 
-def find_or_make(manifest: Manifest, fill: Callable[[Path], object]) -> Path:
+def find_or_make(manifest: Manifest, fill: Callable[[Path], object], progress: Progress) -> Path:
     """The first file of a model. `fill` writes its files into a folder, in one process only."""
     wanted = manifest.source, manifest.label, manifest.fingerprint
     if path := find(*wanted):
         return path
     folder = _folder_for(manifest.name)
-    with _locked(folder):
+    with _locked(folder, progress):
         if path := find(*wanted):
             return path
-        staging = folder.with_suffix(_UNFINISHED)
+        staging = folder.with_suffix(UNFINISHED)
         _delete(staging)
         try:
             staging.mkdir()
             (staging / _MANIFEST).write_text(json.dumps(asdict(manifest)))
             fill(staging)
+            for file in (_MANIFEST, *manifest.files):
+                persist(staging / file)
             _delete(folder)
             staging.rename(folder)
         finally:
@@ -120,7 +123,7 @@ def _describe(folder: Path, manifest: Manifest) -> CachedModel:
     with suppress(FileNotFoundError):  # Another process may be at work in the folder.
         for path in filter(Path.is_file, folder.rglob("*")):
             size += path.stat().st_size
-    kind: Kind = "unfinished" if folder.suffix == _UNFINISHED else manifest.kind
+    kind: Kind = "unfinished" if folder.suffix == UNFINISHED else manifest.kind
     return CachedModel(manifest.name, folder / manifest.files[0], size, kind)
 
 
@@ -131,12 +134,18 @@ def _folder_for(name: str) -> Path:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    from filelock import FileLock  # Slow to import, and finding a model needs no lock.
+def _locked(folder: Path, progress: Progress = silent) -> Iterator[None]:
+    from filelock import FileLock, Timeout  # Slow to import, and finding a model needs no lock.
 
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
+        lock = FileLock(folder.with_suffix(".lock"))
+        try:
+            held = lock.acquire(blocking=False)
+        except Timeout:
+            progress("Waiting for another process to prepare this model", 0, 0)
+            held = lock.acquire()
+        with held:
             yield
     except OSError as error:
         raise ModelError(

@@ -68,6 +68,15 @@ def test_two_processes_download_once(hub):
     assert hub.downloads == ["m-Q4_K_M.gguf"]
 
 
+def test_a_process_says_that_it_waits_and_takes_over_if_the_other_dies():
+    stages = []
+    with start_download("print(flush=True); time.sleep(60)") as other:
+        other.stdout.readline()
+        path = resolve("owner/repo", lambda stage, *counts: (stages.append(stage), other.kill()))
+    assert stages[0].startswith("Waiting for another process")
+    assert path.read_bytes() == b"four" * 1000
+
+
 def test_a_killed_download_is_never_used(hub):
     start_download("if done == total: os._exit(9)").communicate()
     assert listing() == {"owner/repo:Q4_K_M": "unfinished"}

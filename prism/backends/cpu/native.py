@@ -2,8 +2,10 @@
 
 import hashlib
 import os
+import shutil
 import threading
 import warnings
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ from prism.progress import Progress, silent
 _lock = threading.RLock()
 _loaded: dict[str, int] = {}
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_KEY_DIGITS, _KEPT_VERSIONS = 16, 8
 
 
 class Kernels:
@@ -46,6 +49,7 @@ class Kernels:
         digest = hashlib.sha256(description.encode()).hexdigest()[:16]
         symbol = f"{factory.replace('.', '_')}_{digest}"
         path = cache_folder("kernels") / _source_key() / f"{symbol}.o"
+        _mark_used(path.parent)
         code = _read(path)
         if code is None:
             self._report(total=0)
@@ -91,11 +95,11 @@ def _source_key() -> str:
     for pattern in ("backends/cpu/**/*.py", "backends/interface.py", "formats/*.py", "graph/*.py"):
         for source in sorted(package.glob(pattern)):
             key.update(source.read_bytes())
-    return key.hexdigest()[:16]
+    return key.hexdigest()[:_KEY_DIGITS]
 
 
 def _read(path: Path) -> bytes | None:
-    """LLVM aborts on a damaged object, so each file ends with a checksum."""
+    """LLVM aborts on a damaged or half-written object, so each file ends with a checksum."""
     try:
         stored = path.read_bytes()
     except OSError:
@@ -105,13 +109,27 @@ def _read(path: Path) -> bytes | None:
 
 
 def _write(path: Path, code: bytes) -> None:
-    partial = path.with_suffix(f".{os.getpid()}.partial")
+    _remove_old_versions(path.parents[1])
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(code + hashlib.sha256(code).digest())
-        partial.replace(path)
+        path.write_bytes(code + hashlib.sha256(code).digest())
     except OSError as error:
         _warn_once(path.parent, error.strerror)
+
+
+@cache
+def _mark_used(folder: Path) -> None:
+    with suppress(OSError):
+        os.utime(folder)
+
+
+@cache
+def _remove_old_versions(parent: Path) -> None:
+    """Each version of prism has a folder. Those used last stay, since installs share a cache."""
+    with suppress(OSError):  # Another process may be doing the same.
+        folders = sorted(parent.glob("[0-9a-f]" * _KEY_DIGITS), key=os.path.getmtime)
+        for folder in folders[:-_KEPT_VERSIONS]:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 @cache

@@ -31,14 +31,15 @@ print(y.tolist(), "compiled" if "numba" in sys.modules else "cached")
 COMPILED, CACHED = "[2.0, 3.0] compiled\n", "[2.0, 3.0] cached\n"
 
 
-def start(cache, **options):
+def start(cache, prelude="", **options):
     environment = {**os.environ, "PRISM_CACHE": str(cache)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([sys.executable, "-c", PROGRAM], env=environment, **pipes, **options)
+    command = [sys.executable, "-B", "-c", prelude + PROGRAM]
+    return subprocess.Popen(command, env=environment, **pipes, **options)
 
 
-def output(cache, **options):
-    return start(cache, **options).communicate()[0]
+def output(cache, prelude="", **options):
+    return start(cache, prelude, **options).communicate()[0]
 
 
 def test_cold_starts_at_once_then_a_warm_one_that_never_imports_numba(tmp_path):
@@ -73,6 +74,38 @@ def test_with_nowhere_to_write_it_runs_with_one_warning(tmp_path):
     printed, warned = start(tmp_path / "file").communicate()
     assert printed == COMPILED
     assert warned.count("set PRISM_CACHE to a writable folder") == 1
+
+
+def test_with_no_home_it_runs_with_one_warning():
+    homeless = "import os, pwd; os.environ.clear(); pwd.getpwuid = {}.__getitem__\n"
+    printed, warned = start("", homeless).communicate()
+    assert (printed, warned.count("set PRISM_CACHE to a writable folder")) == (COMPILED, 1)
+
+
+def test_a_kill_in_mid_write_then_a_full_disk_leave_nothing_behind(tmp_path):
+    full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (99, 99))\n"
+    fatal = "import signal; signal.signal(signal.SIGXFSZ, signal.SIG_DFL)\n"
+    assert output(tmp_path, full + fatal) == ""
+    (stored,) = tmp_path.glob("kernels/*/*")
+    assert stored.stat().st_size == 99
+    printed, warned = start(tmp_path, full).communicate()
+    assert (printed, warned.count("File too large")) == (COMPILED, 1)
+    assert [output(tmp_path) for _ in range(2)] == [COMPILED, CACHED]
+    assert list(tmp_path.glob("kernels/*/*")) == [stored]
+
+
+def test_only_the_versions_that_were_used_last_are_kept(tmp_path):
+    folders = [tmp_path / "kernels" / name for name in ("mine", *(f"{n:016}" for n in range(10)))]
+    for age, folder in enumerate(folders):
+        folder.mkdir(parents=True)
+        os.utime(folder, (age, age))
+    assert output(tmp_path) == COMPILED
+    assert [folder for folder in folders if not folder.exists()] == folders[1:3]
+
+    current = next(tmp_path.rglob("*.o")).parent
+    os.utime(current, (0, 0))
+    assert output(tmp_path) == CACHED
+    assert current.stat().st_mtime > folders[-1].stat().st_mtime
 
 
 def test_an_instruction_set_that_the_cpu_lacks_is_refused(monkeypatch):
