@@ -68,19 +68,19 @@ class SplitProgram:
             with self._device as device:
                 self.gpu_layers, placed, plan, sizes, room = _fit(graph, context, hardware, device)
                 sizes_on_host = (x.nbytes * (x.type != GPU) for x in plan.buffers)
-                self.binding = Binding(plan, tuple(map(device.pinned, sizes_on_host)))
-                self._gpu = GpuPart(device, placed, self.binding, sizes, context, release, progress)
+                binding = Binding(plan, tuple(map(device.pinned, sizes_on_host)))
+                self._gpu = GpuPart(device, placed, binding, sizes, context, release, progress)
             undo.callback(self._gpu.close)
-            footprint = Footprint(0, sum(map(len, self.binding.arenas)), dict.fromkeys(Store, 0))
+            footprint = Footprint(0, sum(map(len, binding.arenas)), dict.fromkeys(Store, 0))
             if stages := placed.nodes_of(gpu=False):
-                work = Work(placed.graph, self.binding, stages)
+                work = Work(placed.graph, binding, stages)
                 self._cpu = CpuPart(
                     work, context, hardware.threads, release, progress, hardware.repack
                 )
                 footprint = self._cpu.footprint
                 undo.callback(self._cpu.close)
             self._close = undo.pop_all().close
-        self._ports = Ports(graph, placed.graph, self.binding)
+        self._ports = Ports(graph, placed.graph, binding)
         # The stages take turns, so each is the (index // 2)th of its own device.
         self._on_gpu = [stage.on_gpu for stage in placed.stages]
         self.rooms = [footprint.room(host_bytes), room]
@@ -148,9 +148,8 @@ def _fit(graph: Graph, context: int, hardware: Hardware, device: Device) -> _Tri
         )
         sizes = measure(device, placed, plan, context)
         taken = sizes.fixed + HEADROOM
-        return _Trial(
-            layers, placed, plan, sizes, Room("GPU memory", free - taken, sizes.page_bytes, taken)
-        )
+        room = Room("GPU memory", free - taken, sizes.page_bytes, taken)
+        return _Trial(layers, placed, plan, sizes, room)
 
     def need(trial: _Trial) -> int:
         return trial.room.taken + trial.room.size(pages)

@@ -12,6 +12,7 @@ from prism.graph import Graph, Node, Tensor, ops
 from prism.graph.fusion import Fused
 
 _MOST_SIBLINGS = 3
+"""The length of `matrices` in multiply.cu."""
 _UNPACKED_BYTES = 128 << 20
 
 Multiply = Callable[[int], None]
