@@ -62,7 +62,9 @@ class Body(BaseModel, strict=True, extra="allow"):
         for name, harmless in cls.unsupported.items():
             if body.get(name) not in (None, harmless):
                 raise ValueError(f"{name} is not supported")
-        return _present(body)
+        # To JSON Schema 2.0 is an integer, and data frames write it so.
+        whole = {name: int(x) for name, x in body.items() if type(x) is float and x.is_integer()}
+        return _present(body | whole)
 
 
 class StreamOptions(Body):

@@ -1,13 +1,10 @@
 """Runs work side by side. When one part fails or the caller leaves, all of it stops."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
-
-PAUSE_SECONDS = 0.05
-"""Writing to a client takes the GIL and a core from the engine, so fast tokens share a write."""
 
 
 async def together(work: Iterable[Awaitable[T]]) -> list[T]:
@@ -29,8 +26,10 @@ async def race(*work: Awaitable[T]) -> T:
         _abandon(tasks)
 
 
-async def merge(streams: Sequence[AsyncIterator[T]]) -> AsyncGenerator[list[tuple[int, T]], None]:
-    """Bursts of items, each with the number of its stream. The first and last never wait."""
+async def merge(
+    streams: Sequence[AsyncIterator[T]], pause: Callable[[], float]
+) -> AsyncGenerator[list[tuple[int, T]], None]:
+    """Bursts of items, each with the number of its stream. The first and last skip the pause."""
     items: list[tuple[int, T]] = []
     arrived = asyncio.Event()
 
@@ -47,7 +46,7 @@ async def merge(streams: Sequence[AsyncIterator[T]]) -> AsyncGenerator[list[tupl
             arrived.clear()
             burst, items[:] = items[:], []
             yield burst
-            await asyncio.wait([pumps], timeout=PAUSE_SECONDS)
+            await asyncio.wait([pumps], timeout=pause())
         await pumps
     finally:
         _abandon([pumps])

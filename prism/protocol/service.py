@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
 from typing import TypeAlias
+from weakref import WeakSet
 
 import prism
 from prism.protocol.bodies import ChatBody, CompletionBody, EmbeddingBody, GenerationBody, Json
@@ -28,6 +29,7 @@ class Service:
         self.model, self.name, self.defaults = model, name, defaults
         self.tokens = Counter(prompt=0, cached=0, completion=0)
         """Of all the requests that have finished."""
+        self._merges: WeakSet[object] = WeakSet()
         plain = {key: x for key, x in defaults.items() if key in prism.Options.__annotations__}
         self._text_defaults = {"max_tokens": COMPLETION_TOKENS} | plain
         if plain:
@@ -75,7 +77,8 @@ class Service:
         usages: dict[int, prism.Usage] = {}
         if body.stream_options.include_usage:
             head = head | {"usage": None}
-        async with aclosing(merge(streams)) as bursts:
+        self._merges.add(bursts := merge(streams, self._pause))
+        async with aclosing(bursts):
             async for burst in bursts:
                 usages |= {index: piece.usage for index, piece in burst if piece.usage}
                 yield [
@@ -86,6 +89,10 @@ class Service:
         usage = self._usage([usages[index] for index in range(len(choices))], body.n)
         if body.stream_options.include_usage:
             yield [head | {"choices": [], "usage": usage}]
+
+    def _pause(self) -> float:
+        """Each write to a client takes the GIL and a core from the engine, so tokens share one."""
+        return min(0.04 + 0.01 * len(self._merges), 0.25)
 
     def _usage(self, usages: Sequence[prism.Usage], n: int) -> Json:
         """A prompt counts once, however many choices it has."""

@@ -79,7 +79,7 @@ def crowd(model: str, threads: int = 2, clients: int = 200, tokens: int = 16):
         return work.result(), delays
 
     with serving(path, "-t", threads) as server:
-        memory = psutil.Process(server.process.pid).memory_info
+        memory = server.process.memory_info
         print(f"The server starts at {memory().rss / MIB:.0f} MiB\n")
         print("| Prompt cache | Statuses | As alone | /health median | Slowest | Memory after |")
         print("|---|---|--:|--:|--:|--:|")

@@ -1,14 +1,10 @@
 import json
-import subprocess
-import sys
-from contextlib import contextmanager, suppress
 
-import psutil
 import pytest
 
 import prism
 from prism.cli import main
-from tests.server.process import wait_until
+from tests.server.process import started, wait_until
 from tests.tiny import tiny_model, write_model
 
 
@@ -49,15 +45,8 @@ class Job:
         assert (self.target.read_bytes() if self.target.exists() else b"") == before
         return self._capsys.readouterr().err.splitlines()[-1]
 
-    @contextmanager
     def started(self, *options):
-        command = [sys.executable, "-m", "prism", *self.arguments, *map(str, options)]
-        with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-            try:
-                yield process
-            finally:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+        return started(*self.arguments, *options)
 
     def wait_for_records(self, count, process):
         def written():

@@ -1,19 +1,21 @@
 """A real `prism serve`, on a free port of this machine."""
 
+import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import httpx
 import openai
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 
 @dataclass
 class Server:
-    process: subprocess.Popen
+    process: psutil.Popen
     url: str
     http: httpx.Client
     client: openai.OpenAI
@@ -44,22 +46,33 @@ def wait_until(condition):
 
 
 @contextmanager
+def started(*arguments, env=None):
+    """It hears Ctrl-C even if the tests run in the background, where that is ignored."""
+    command = [sys.executable, "-m", "prism", *map(str, arguments)]
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
+        signal.signal(signal.SIGINT, previous)
+        try:
+            yield process
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+@contextmanager
 def serving(model, *options, env=None, verify=True):
     """The server must print nothing once it is up: no prompt, warning or traceback."""
-    command = [sys.executable, "-m", "prism", "serve", model, "--port", 0, *options]
-    with subprocess.Popen(map(str, command), stderr=subprocess.PIPE, text=True, env=env) as process:
-        try:
-            said = ""
-            while not (line := process.stderr.readline()).startswith("Serving"):
-                said += line
-                assert line, said
-            url = line.split()[-1]
-            with httpx.Client(base_url=url, trust_env=False, timeout=90, verify=verify) as http:
-                transport = openai.DefaultHttpxClient(trust_env=False, verify=verify)
-                options = {"api_key": "unused", "max_retries": 0, "http_client": transport}
-                with openai.OpenAI(base_url=f"{url}/v1", **options) as client:
-                    yield Server(process, url, http, client)
+    with started("serve", model, "--port", 0, *options, env=env) as process:
+        said = ""
+        while not (line := process.stderr.readline()).startswith("Serving"):
+            said += line
+            assert line, said
+        url = line.split()[-1]
+        with httpx.Client(base_url=url, trust_env=False, timeout=90, verify=verify) as http:
+            transport = openai.DefaultHttpxClient(trust_env=False, verify=verify)
+            options = {"api_key": "unused", "max_retries": 0, "http_client": transport}
+            with openai.OpenAI(base_url=f"{url}/v1", **options) as client:
+                yield Server(process, url, http, client)
+        with suppress(psutil.NoSuchProcess):
             process.terminate()
-            assert process.communicate(timeout=60)[1] == ""
-        finally:
-            process.kill()
+        assert process.communicate(timeout=60)[1] == ""

@@ -5,7 +5,6 @@ import ssl
 import subprocess
 
 import openai
-import psutil
 import pytest
 
 from prism.cli import main
@@ -19,7 +18,7 @@ def status(server, **headers):
 
 
 def test_it_listens_on_loopback_only(server):
-    connections = psutil.Process(server.process.pid).net_connections()
+    connections = server.process.net_connections()
     assert [x.laddr.ip for x in connections if x.status == "LISTEN"] == ["127.0.0.1"]
 
 

@@ -89,7 +89,7 @@ def test_newer_names_nulls_and_unknown_fields(chat):
         ["temperature", "stop", "n", "tools", "logprobs", "response_format", "stream", "audio"]
     )
     reply = chat(
-        max_tokens=9, max_completion_tokens=3, logit_bias={"97": 100}, extra_body=nulls | {"x": 1}
+        max_tokens=9, max_completion_tokens=3.0, logit_bias={"97": 100}, extra_body=nulls | {"x": 1}
     )
     assert reply.choices[0].message.content == "aaa"
     (choice,) = chat(max_tokens=9, logit_bias={"97": 100}, stop="aa").choices

@@ -24,6 +24,7 @@ def message(response, status):
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         (CHAT, {"temperature": "hot"}, "temperature"),
         (CHAT, {"max_tokens": "1"}, "max_tokens"),
+        (CHAT, {"max_tokens": 1.5}, "max_tokens"),
         (CHAT, {"n": 0}, "n: "),
         (CHAT, {"n": True}, "n: "),
         (CHAT, {"stop": [1]}, "stop"),
