@@ -1,12 +1,13 @@
 """LoRA adapters. A weight W stays as it is stored, and a branch beside it adds scale * B A x."""
 
-import math
 from dataclasses import dataclass
 
 from prism.architectures.parameters import Parameters
 from prism.errors import ModelError
 from prism.gguf import GgufFile
 from prism.graph import Tensor, ops
+
+_MAX_FACTOR = 1e20
 
 
 @dataclass(frozen=True)
@@ -75,8 +76,8 @@ def read_adapter(file: GgufFile, parameters: Parameters, scale: float = 1.0) -> 
     if "adapter.alora.invocation_tokens" in metadata:
         raise ModelError("adapters that start at adapter.alora.invocation_tokens are not supported")
     alpha = metadata.real("adapter.lora.alpha", 0)
-    if not math.isfinite(alpha * scale):
-        raise ModelError(f"an adapter's alpha and scale must be finite, not {alpha} and {scale}")
+    if not abs(alpha * scale) <= _MAX_FACTOR:
+        raise ModelError(f"an adapter's alpha of {alpha:g} and scale of {scale:g} are too large")
     if not file.tensors:
         raise ModelError(f"the adapter {file.path} holds no tensors")
     if "token_embd.weight.lora_a" in file.tensors and "output.weight" not in parameters:

@@ -89,7 +89,8 @@ class Parameters:
 
     def values(self, name: str, *shape: int) -> Floats:
         info = self._take(name, shape)
-        return info.format.decode(info.data)
+        with np.errstate(all="ignore"):  # A NaN is refused when it reaches a result.
+            return info.format.decode(info.data)
 
     def vector(self, name: str, width: int, part: slice = ALL) -> Tensor:
         return ops.constant(self.values(name, width)[part], name)

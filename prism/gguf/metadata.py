@@ -56,6 +56,7 @@ class Metadata(Mapping[str, Any]):
         self.text = Getter(self._values, "a string", _as_text)
         self.texts = Getter(self._values, "a list of strings", _as_texts)
         self.array = Getter(self._values, "a list of numbers", _as_array)
+        self.integers = Getter(self._values, "a list of integers", _as_integers)
 
     def __getitem__(self, key: str) -> Any:
         return self._values[key]
@@ -93,3 +94,8 @@ def _as_array(value: Any) -> NDArray[Any] | None:
     if isinstance(value, list | tuple) and set(map(type, value)) <= {bool, int, float}:
         return np.array(value)
     return value if isinstance(value, np.ndarray) else None
+
+
+def _as_integers(value: Any) -> NDArray[Any] | None:
+    array = _as_array(value)
+    return None if array is None or (array.size and array.dtype.kind == "f") else array

@@ -28,6 +28,11 @@ _CHATML = (
 )
 _OVERRIDE = "give another template with chat_template= or --chat-template-file"
 _EFFORTS = ("low", "medium", "high")
+# Escaping reaches every string of a conversation, and must leave these whole.
+_FIELDS = (
+    "messages role system user assistant reasoning_content tools tool_calls tool_call_id type "
+    "function name description parameters arguments add_generation_prompt"
+)
 
 # Follows a reply that is to be continued, to show where the template starts to close it.
 _REPLY_END = str(int.from_bytes(os.urandom(12)))
@@ -41,9 +46,14 @@ class ChatTemplate:
     def __init__(self, metadata: Metadata, tokenizer: Tokenizer, source: str | None = None) -> None:
         if not isinstance(source, str | None):
             raise RequestError(f"a chat template is Jinja text, not {type(source).__name__}")
+        if source is not None and not source.strip():
+            raise RequestError("the chat template is empty")
         self._tokenizer = tokenizer
-        self._source = source or metadata.text("tokenizer.chat_template", "")
-        self._tool_source = source or metadata.text("tokenizer.chat_template.tool_use", "")
+        # Converters keep the BOM of a template's file.
+        self._source, self._tool_source = (
+            (source or metadata.text(f"tokenizer.chat_template{name}", "")).removeprefix("\ufeff")
+            for name in ("", ".tool_use")
+        )
         self.present = bool(self._source)
         self._adapters = {
             source: Adapter(source, functools.partial(_run, tokenizer, source))
@@ -103,6 +113,8 @@ class ChatTemplate:
     def _context(
         self, source: str, messages: object, tools: Tools, variables: Mapping[str, Any]
     ) -> dict[str, Any]:
+        if self._tokenizer.escape(_FIELDS) != _FIELDS:
+            raise ModelError("the vocabulary is damaged: it has plain words as control tokens")
         try:
             given = {"messages": normalize(messages, source), "tools": tools or None, **variables}
             context: dict[str, Any] = map_text(self._tokenizer.escape, given)

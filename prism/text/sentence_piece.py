@@ -32,7 +32,7 @@ class Unigram:
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary) -> None:
         self.adds_space = metadata.flag("tokenizer.ggml.add_space_prefix", False)
         self.frame = vocabulary.frame(Frame(eos=1, adds_eos=True))
-        table = metadata.array("tokenizer.ggml.precompiled_charsmap", np.empty(0))
+        table = metadata.integers("tokenizer.ggml.precompiled_charsmap", np.empty(0))
         self._model = _Model(
             vocabulary,
             "UNIGRAM",
@@ -79,7 +79,7 @@ def _serialize(vocabulary: Vocabulary, type: str, normalizer: dict[str, object])
         trainer_spec={"model_type": type, "byte_fallback": has_bytes}, normalizer_spec=normalizer
     )
     taken = {""}
-    scores = vocabulary.column("scores", 0).tolist()
+    scores = vocabulary.column("scores", 0.0).tolist()
     for token, (entry, kind) in enumerate(zip(vocabulary.entries, vocabulary.kinds, strict=True)):
         if kind in kinds and entry not in taken and _can_occur(entry):
             taken.add(entry)

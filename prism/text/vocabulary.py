@@ -80,10 +80,11 @@ class Vocabulary:
         marked_unknown = self.kinds.index(Kind.UNKNOWN) if Kind.UNKNOWN in self.kinds else None
         self._unknown = self.token("unknown", marked_unknown)
 
-    def column(self, name: str, default: int) -> NDArray[np.generic]:
-        """An array of the metadata that has one number for each token."""
+    def column(self, name: str, default: float) -> NDArray[np.generic]:
+        """An array of the metadata that has a number, of the default's kind, for each token."""
         key = f"tokenizer.ggml.{name}"
-        values = self._metadata.array(key, np.full(len(self.entries), default))
+        get = self._metadata.integers if isinstance(default, int) else self._metadata.array
+        values = get(key, np.full(len(self.entries), default))
         if values.shape != (len(self.entries),):
             raise ModelError(f"{key} has {values.size} values for {len(self.entries)} tokens")
         return values

@@ -83,6 +83,7 @@ def pair(name, a, b):
         ({"adapter.type": "control"}, {}, "adapter.type is 'control'"),
         ({"adapter.alora.invocation_tokens": [1, 2]}, {}, "alora"),
         ({"adapter.lora.alpha": np.inf}, {}, "alpha"),
+        ({"adapter.lora.alpha": 1e38}, {}, "alpha"),
         ({}, {}, "no tensors"),
         ({}, {"output_norm.weight": np.ones(64)}, "output_norm"),
         ({}, {f"{QUERY}.lora_a": np.ones((2, 64))}, "lacks the tensor .*lora_b"),

@@ -36,3 +36,10 @@ def test_it_is_a_read_only_mapping():
     assert dict(metadata) == VALUES
     with pytest.raises(TypeError):
         metadata["integer"] = 1
+
+
+def test_a_list_of_integers_holds_no_fraction():
+    metadata = Metadata({"whole": np.array([1, 2], np.int8), "real": np.array([1, np.nan])})
+    assert metadata.integers("whole").tolist() == [1, 2]
+    with pytest.raises(ModelError, match="must be a list of integers"):
+        metadata.integers("real")

@@ -207,3 +207,17 @@ def test_a_malformed_conversation_is_refused(messages, cause):
 def test_malformed_tools_are_refused():
     with pytest.raises(RequestError, match="tools must be a list"):
         render(None, user("a"), tools="f")
+
+
+@pytest.mark.parametrize("spelling", ["s", "rol"])
+def test_a_vocabulary_with_plain_words_as_control_tokens_cannot_chat(spelling):
+    with pytest.raises(ModelError, match="plain words as control tokens"):
+        encode(CHATML, user("hi"), metadata=with_tokens(BPE, CONTROL, spelling))
+
+
+def test_a_bom_is_no_part_of_a_template_and_an_empty_one_is_refused():
+    metadata = BPE | {"tokenizer.chat_template": f"\ufeff{CHATML}"}
+    assert encode(None, user("hi"), metadata=metadata) == encode(CHATML, user("hi"))
+    for source in "", "\n":
+        with pytest.raises(RequestError, match="template is empty"):
+            build(source)

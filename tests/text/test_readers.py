@@ -198,3 +198,27 @@ def test_work_grows_in_step_with_the_reply(unit):
         return len(events)
 
     assert calls_made(200) < 4.2 * calls_made(50)
+
+
+ODD_VALUES = [
+    *("NaN", "1e999", "-", "1j", "0x1", "9" * 5000, "[" * 2000, "[" * 150 + "]" * 150, "-" * 2000),
+    *(r'"\ud800"', r"'\N{x}'", "b'a'", "{1: 2}", "{[]: 2}", "{1}", "()", "...", "\0", "\\", ""),
+    *('"', "'", '<|"|>', ",", ":", "=", "{", "}", "]", ")", "null", "\n</parameter>", "2.5"),
+]
+
+
+@pytest.mark.parametrize("dialect", CALLS)
+def test_a_damaged_call_is_valid_json_or_stays_text(dialect):
+    generator, call, kinds = random.Random(dialect), CALLS[dialect], set()
+    turn = SPEAKER.turn(SOURCES[dialect], tools=TOOLS)
+    for value in ODD_VALUES:
+        start = generator.randrange(call.index("get_weather") + len("get_weather "), len(call))
+        for at, length in (call.rindex("2"), 1), (start, generator.randrange(4)):
+            text = call[:at] + value + call[at + length :]
+            reply = read(turn, SPEAKER.tokens(text))
+            kinds.add(bool(reply.calls))
+            for _, arguments in reply.calls:
+                json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()
+                assert isinstance(arguments, dict)
+            assert reply.calls or reply.text in (text, text.partition("<|message|>")[2])
+    assert kinds == {False, True}
