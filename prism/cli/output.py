@@ -1,5 +1,6 @@
 """Results go to stdout and remarks to stderr. No text can send a command to a terminal."""
 
+import io
 import json
 import math
 import re
@@ -29,7 +30,11 @@ def write(text: str) -> None:
 
 
 def note(text: str) -> None:
-    print(_one_line(text), file=sys.stderr, flush=True)
+    """Work goes on even if nobody can hear of it."""
+    try:
+        print(_one_line(text), file=sys.stderr, flush=True)
+    except OSError:
+        sys.stderr = io.StringIO()
 
 
 def write_json(value: object) -> None:

@@ -1,11 +1,13 @@
 import signal
 import subprocess
 import sys
+import threading
 from functools import partial
 
 import pytest
 
 import prism
+from prism.backends.cpu.program import CpuProgram
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and pipes")
 
@@ -67,6 +69,26 @@ def test_ctrl_c_exits_130(model, endless):
     endless.send_signal(signal.SIGINT)
     assert endless.communicate(timeout=60)[1] == b""
     assert endless.returncode == 130
+
+
+@posix_only
+def test_ctrl_c_ends_a_long_prompt(cli, path, monkeypatch):
+    steps, run = [], CpuProgram.run
+
+    def interrupted(program, *arguments):
+        steps.append(None)
+        if len(steps) == 2:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return run(program, *arguments)
+
+    monkeypatch.setattr(CpuProgram, "run", interrupted)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        result = cli("run", path, "--raw", "-c", 200_000, "-p", "x" * 100_000)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert (result.status, result.out) == (130, "\n")
+    assert len(steps) < 100_000 // 512
 
 
 @posix_only

@@ -28,7 +28,7 @@ def test_text(cli, path):
     assert "tokenizer.ggml.token_type [1, 1, 1, 1, ... 320 in all]" in lines
     assert "token_embd.weight F32 [320, 64] 80.0 KiB" in lines
     assert "Tensors 21 F32" in lines
-    assert [line.split()[0] for line in lines[-2:]] == ["with", "without"]
+    assert [line.split()[0] for line in lines[-7:-4]] == ["with", "without", "Peak"]
 
 
 def test_odd_metadata_is_valid_json(cli, odd):

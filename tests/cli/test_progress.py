@@ -22,7 +22,8 @@ def play(monkeypatch, capsys):
 def test_plain_lines(play):
     download = [(second, "Downloading", second, 10) for second in range(11)]
     compiling = (10, "Compiling", 0, 0), (20, "Compiling", 7, 0)
-    assert play(*download, *compiling) == "Downloading\n  60%\nCompiling\n  7 done\n"
+    shown = play(*download, *compiling)
+    assert shown == "Downloading\n  60%, 0:00:04 left\nCompiling\n  7 done\n"
 
 
 def test_an_unannounced_stage_is_shown_only_when_slow(play):
