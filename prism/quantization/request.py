@@ -13,6 +13,7 @@ from threadpoolctl import threadpool_limits
 from prism.architectures import Decoder, build_decoder
 from prism.backends.cpu.machine import default_threads
 from prism.conversion import resolve
+from prism.conversion.layout import CONFIG
 from prism.conversion.sources import checkpoint_files
 from prism.conversion.writing import atomically, protect
 from prism.engine.options import flag, number
@@ -62,8 +63,8 @@ class Request:
     def run(self, model: str | os.PathLike[str], out: Path, progress: Progress) -> None:
         text = read_text(self.calibration) if self.calibration else None
         with atomically(out) as path, read_gguf(resolve(model, progress, precise=True)) as source:
-            protect(self._inputs(Path(model), source.path), out)
-            decoder = build_decoder(source)
+            protect(self._inputs(os.fspath(model), source.path), out)
+            decoder = build_decoder(source)  # This refuses what prism cannot run.
             decoder.close()
             formats = choose_formats(source, self.mix, calibrated=self.method == "gptq")
             _warn_of_rounding_twice(source, formats)
@@ -86,9 +87,11 @@ class Request:
                 else:
                     rounder.fill_whole(source.tensors)
 
-    def _inputs(self, given: Path, file: Path) -> list[Path]:
+    def _inputs(self, name: str, file: Path) -> list[Path]:
         paths = list(map(file.with_name, part_names(file.name)))
-        paths += checkpoint_files(given) if given.is_dir() else []
+        for folder in (name, name.rpartition(":")[0]):
+            if folder and Path(folder, CONFIG).is_file():
+                paths += checkpoint_files(Path(folder))
         return [path for path in (*paths, self.calibration) if path and path.exists()]
 
     def _sequences(

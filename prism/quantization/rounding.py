@@ -19,6 +19,8 @@ from prism.quantization.gptq import Curvature, round_rows
 from prism.quantization.grids import MOST_HALF, group_size
 
 _ROWS, _SAMPLED_ROWS = 192, 2048
+_FITTING_COST = 8
+"""About how many times longer it takes to fit a weight than to round it."""
 
 Adjust = Callable[[Floats, slice], Floats]
 """From some rows of a matrix, and their numbers, to the values that are to be rounded."""
@@ -64,6 +66,7 @@ class Rounder:
     report: Callable[[int, int], None]
     _done: int = 0
     _total: int = 0
+    _cost: int = 1
 
     @property
     def changes(self) -> dict[str, Format]:
@@ -73,7 +76,8 @@ class Rounder:
     def fill_whole(self, names: Collection[str], later: int = 0) -> None:
         """Copies or rounds these tensors. `later` is the source's bytes that `fill` gets next."""
         changes = self.changes
-        self._total = later + sum(self.source.tensors[x].data.nbytes for x in names if x in changes)
+        self._total = sum(self.source.tensors[x].data.nbytes for x in names if x in changes)
+        self._total += _FITTING_COST * later
         self.report(0, self._total)
         for name in names:
             old, new = self.source.tensors[name], self.draft.file.tensors[name]
@@ -82,6 +86,7 @@ class Rounder:
             else:
                 self.draft.write(new.data, old.data)
                 release_pages(old.data)
+        self._cost = _FITTING_COST
 
     def fill(
         self,
@@ -100,7 +105,7 @@ class Rounder:
         for part, raw in zip(parts, self.pool.map(encode, parts), strict=True):
             self.draft.write(matrix.new[part], raw)
             release_pages(matrix.old[part])
-            self._done += matrix.old[part].nbytes
+            self._done += self._cost * matrix.old[part].nbytes
             self.report(self._done, self._total)
 
     def _clip(self, format: BlockFormat) -> float | None:

@@ -59,8 +59,9 @@ def test_a_checkpoint_is_read_at_full_precision(tmp_path, out):
     folder = write_checkpoint(tmp_path / "tiny")
     full = prism.convert(folder, tmp_path / "full.gguf", "F16")
     assert made(folder, out, method="rtn") == made(full, out, method="rtn")
-    with pytest.raises(prism.RequestError, match="part of the input"):
-        made(folder, folder / "model.safetensors", method="rtn")
+    for name in (folder, f"{folder}:F32"):
+        with pytest.raises(prism.RequestError, match="part of the input"):
+            made(name, folder / "model.safetensors", method="rtn")
 
 
 def test_quantised_input_brings_a_warning_and_keeps_what_already_has_its_type(tmp_path, out):
