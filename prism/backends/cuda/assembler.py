@@ -24,6 +24,8 @@ PIECE = 16
 """The most tokens in a `Piece`: see common.cuh."""
 
 Fields = dict[str, Any]
+Named = dict[str, Tensor]
+"""A fused node's sources and results, by their roles."""
 
 
 class Shape(NamedTuple):

@@ -59,9 +59,16 @@ class Device:
         if 10 * properties["major"] + properties["minor"] < _OLDEST:
             raise PrismError(f"the {self.name} is too old: prism needs a Turing GPU or later")
         try:
-            self._cublas = cupy.cuda.cublas
-        except ImportError as error:
-            raise PrismError(f"GPU layers need cuBLAS: {_INSTALL}") from error
+            self._cublas, (libraries, _) = cupy.cuda.cublas, cupy.cuda.nvrtc.getVersion()
+        except (ImportError, RuntimeError) as error:
+            raise PrismError(f"GPU layers need cuBLAS and NVRTC ({error}): {_INSTALL}") from error
+        # Whichever CUDA it was built for, CuPy takes the newest libraries that it finds.
+        if libraries > (driver := self._runtime.driverGetVersion() // 1000):
+            raise PrismError(
+                f"CuPy found the libraries of CUDA {libraries}, perhaps another package's, but the "
+                f'driver is for CUDA {driver}. Update it, or pip install ".[cuda{driver}]" in a '
+                "new virtual environment"
+            )
         self._failures = (
             self._runtime.CUDARuntimeError,
             cupy.cuda.driver.CUDADriverError,
@@ -69,6 +76,7 @@ class Device:
             self._cublas.CUBLASError,
         )
         self._allocated: set[int] = set()
+        self._uploading: list[NDArray[Any]] = []
         self._functions: dict[Kernel, Any] = {}
         try:
             self._stream = cupy.cuda.Stream(non_blocking=True)
@@ -121,8 +129,9 @@ class Device:
         )
 
     def upload(self, target: int, array: NDArray[Any]) -> None:
-        """The driver has taken what it needs of ordinary memory by the time that this returns."""
+        """A GPU that can read ordinary memory may do so at any time until the next wait."""
         array, kind = np.ascontiguousarray(array), self._runtime.memcpyHostToDevice
+        self._uploading.append(array)
         self._runtime.memcpyAsync(target, array.ctypes.data, array.nbytes, kind, self._stream.ptr)
 
     def clear(self, address: int, nbytes: int) -> None:
@@ -166,6 +175,7 @@ class Device:
 
     def synchronize(self) -> None:
         self._stream.synchronize()
+        self._uploading.clear()
 
     def close(self) -> None:
         """A device that has failed can free nothing until the process ends."""

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from prism.backends.cuda import products, sequences
-from prism.backends.cuda.assembler import Assembler, Fields, Shape, over_rows, row_threads
+from prism.backends.cuda import products, sequences, unpacking
+from prism.backends.cuda.assembler import Assembler, Fields, Named, Shape, over_rows, row_threads
 from prism.backends.cuda.sources import kernel
 from prism.errors import ModelError
 from prism.graph import Node, Tensor, ops
@@ -15,8 +15,6 @@ from prism.graph.placement import Copy, TurningAttention
 
 _LONGEST_RUN = 8192
 """Of a Hadamard transform, which must fit in a block's shared memory."""
-
-Named = dict[str, Tensor]
 
 
 def lower(code: Assembler, nodes: Sequence[Node], logits: Tensor) -> None:
@@ -84,7 +82,7 @@ def _copy(code: Assembler, node: Node, is_logits: bool) -> None:
 
 def _lookup(code: Assembler, node: Node) -> None:
     ids, table = node.sources
-    unpack = products.unpacker(code, table, ids=code.at(ids), floats=code.at(node.results[0]))
+    unpack = unpacking.unpacker(code, table, ids=code.at(ids), floats=code.at(node.results[0]))
     code.emit(node, lambda count, shape: unpack(count))
 
 

@@ -1,19 +1,17 @@
-"""Matmuls: our own kernel for a few rows and for experts, and cuBLAS for prompts."""
+"""Matmuls straight from the panels, for a few rows and for experts."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
-from prism.backends.cuda.assembler import FEW, Assembler, Fields, Shape, over_rows, row_threads
-from prism.backends.cuda.device import Matrix
-from prism.backends.cuda.layouts import PANEL, Layout, layout_of, panel_count
+from prism.backends.cuda.assembler import FEW, Assembler, Fields, Named, Shape
+from prism.backends.cuda.layouts import Layout, layout_of, panel_count
 from prism.backends.cuda.sources import TILE, Kernel, kernel
-from prism.formats import F32
+from prism.backends.cuda.unpacking import through_cublas
 from prism.graph import Graph, Node, Tensor, ops
 from prism.graph.fusion import Fused
 
 _MOST_SIBLINGS = 3
 """The length of `matrices` in multiply.cu."""
-_UNPACKED_BYTES = 128 << 20
 
 Multiply = Callable[[int], None]
 """Takes the number of tokens."""
@@ -53,8 +51,8 @@ def folded_norms(graph: Graph) -> dict[Tensor, Node]:
 
 
 def lower_products(code: Assembler, nodes: list[Node]) -> None:
-    few = _from_panels(code, nodes)
-    many = few if "choices" in _named(nodes[0]) else _through_cublas(code, nodes)
+    few, named = _from_panels(code, nodes), _named(nodes[0])
+    many = few if "choices" in named else through_cublas(code, named["x"], nodes)
 
     def action(count: int, shape: Shape) -> None:
         (few if count <= FEW else many)(count)
@@ -69,20 +67,6 @@ def is_sorted(rows: int, experts: int) -> bool:
 
 def order_of(code: Assembler, choices: Tensor, experts: int) -> int:
     return code.buffer((choices, "order"), choices.nbytes + 4 * TILE * experts)
-
-
-def unpacker(code: Assembler, weight: Tensor, first_panel: int = 0, **fields: int) -> Multiply:
-    """What it gives takes a number of the weight's rows."""
-    layout = layout_of(weight.type)
-    chunks = layout.chunks(weight)
-    launch = code.bind(
-        kernel("unpack.unpack", layout.header),
-        panels=code.panels(weight) + first_panel * layout.panel_bytes(weight),
-        chunks=chunks,
-        width=weight.width,
-        **fields,
-    )
-    return lambda rows: launch((chunks, -(-rows // PANEL)), 256, rows)
 
 
 def multiply_kernel(layout: Layout, tile: int) -> Kernel:
@@ -105,7 +89,7 @@ def _norm(code: Assembler, node: Node | None) -> Fields:
     return {}
 
 
-def _named(node: Node) -> dict[str, Tensor]:
+def _named(node: Node) -> Named:
     assert isinstance(node.op, Fused)
     return node.op.named(node)
 
@@ -131,7 +115,7 @@ def _from_panels(code: Assembler, nodes: list[Node]) -> Multiply:
 
 def _multiplier(
     code: Assembler,
-    named: dict[str, Tensor],
+    named: Named,
     parts: list[tuple[Tensor, Fields]],
     partner: Tensor | None = None,
 ) -> Multiply:
@@ -172,65 +156,5 @@ def _multiplier(
         warps = sides * -(-chunks // rounds)
         shared = warps * tile * 4 * layout.input_words
         launches[tile]((tiles, panels), 32 * warps, rows, shared=shared)
-
-    return multiply
-
-
-def _through_cublas(code: Assembler, nodes: list[Node]) -> Multiply:
-    """Weights are unpacked a slice at a time. Float32 ones stay so, since they steer experts."""
-    x, device = _named(nodes[0])["x"], code.device
-    every = [node.op.weights(node) for node in nodes if isinstance(node.op, Fused)]
-    halves = any(weight.type != F32 for weights in every for weight in weights)
-    layout, tokens = layout_of(every[0][0].type), x.shape[0]
-    # Tensor cores want rows that start at multiples of 16 bytes.
-    stride = layout.chunks(x) * layout.chunk if halves else x.width
-    row_bytes = stride * (2 if halves else 4)
-    widest = PANEL * max(panel_count(weights[0]) for weights in every)
-    step = min(PANEL * max(_UNPACKED_BYTES // (PANEL * row_bytes), 1), widest)
-    narrowed, factors, unpacked, *products = code.scratch(
-        halves * tokens * row_bytes,
-        4 * tokens,
-        step * row_bytes,
-        *[4 * tokens * widest] * len(every[0]),
-    )
-    narrow = code.bind(
-        kernel("rows.narrow"),
-        **{"x" if x.type == F32 else "groups": code.at(x)},
-        halves=narrowed,
-        factors=factors,
-        width=x.width,
-        stride=stride,
-    )
-    inputs, target = (narrowed, "halves") if halves else (code.at(x), "floats")
-    work = []
-    for node, weights in zip(nodes, every, strict=True):
-        width = node.results[0].width
-        slices = [
-            (
-                unpacker(code, weight, first // PANEL, **{target: unpacked}),
-                Matrix(unpacked, min(step, width - first), stride),
-                product + 4 * first,
-            )
-            for weight, product in zip(weights, products, strict=True)
-            for first in range(0, width, step)
-        ]
-        settle = code.bind(
-            kernel("rows.settle"),
-            finish=code.finish(node),
-            **dict(zip(("product", "partner"), products, strict=False)),
-            factors=factors if halves else 0,
-            stride=widest,
-        )
-        work.append((slices, settle, width))
-
-    def multiply(count: int) -> None:
-        if halves:
-            narrow((count,), row_threads(x.width))
-        rows = Matrix(inputs, count, stride)
-        for slices, settle, width in work:
-            for unpack, weight, product in slices:
-                unpack(weight.rows)
-                device.multiply(rows, weight, x.width, halves, Matrix(product, count, widest))
-            over_rows(settle, count, width)
 
     return multiply

@@ -4,22 +4,22 @@ import math
 
 import numpy as np
 
-from prism.backends.cuda.assembler import Assembler, Fields, Shape
+from prism.backends.cuda.assembler import Assembler, Fields, Named, Shape
 from prism.backends.cuda.sources import kernel
 from prism.backends.interface import PAGE, Store
 from prism.errors import ModelError, RequestError
-from prism.graph import Node, Tensor, ops
+from prism.graph import Node, ops
 from prism.graph.placement import TurningAttention
 
 _WARPS = 4
 """In a block of any kernel here whose warps work alone."""
 _STRIP = 128
 """The most values of a head that one warp sums: they take half of its registers."""
-_SPLIT_WARPS, _MOST_SPLITS, _SUMMARIES = 8, 64, 1024
-"""Keys are split until each processor has so many warps, or a head has so many summaries."""
+_RESIDENT_BLOCKS = 2
+"""Of `attend`, on a processor: they take all of its registers."""
+_MOST_SPLITS, _SUMMARIES = 64, 1024
+"""Of a query's keys, and of all the queries of one head."""
 _MOST_STATE_KEYS = 1024
-
-Named = dict[str, Tensor]
 
 
 def lower_rope(code: Assembler, node: Node, op: ops.Rope) -> None:
@@ -101,8 +101,9 @@ def lower_attention(code: Assembler, node: Node, named: Named, op: TurningAttent
         # The length of the sequences plays no part here, so that one graph serves as they grow.
         pieces, threads = shape.piece_count, 32 * _WARPS
         bands = -(-shape.longest_piece * (query_heads // kv_heads) // 16)
-        room = code.device.processors * _SPLIT_WARPS // (bands * pieces * kv_heads * strips)
-        splits = max(min(room, _MOST_SPLITS, slots // count), 1)
+        # Keys are split to fill the device, but no further: a block too many would run alone.
+        blocks = code.device.processors * _RESIDENT_BLOCKS // (kv_heads * strips)
+        splits = max(min(blocks * _WARPS // (bands * pieces), _MOST_SPLITS, slots // count), 1)
         grid = _blocks(query_heads + 2 * kv_heads * stores), shape.longest_piece, pieces
         remember(grid, threads, pieces=shape.pieces)
         grid = _blocks(bands * pieces * splits), kv_heads, strips

@@ -29,7 +29,8 @@ class Kernel(NamedTuple):
         """Its first argument, which CuPy passes by value. Fields that are left out are 0."""
         record = np.zeros(1, _record_types(self.source)[self.name])
         _fill(record[0], fields)
-        return record
+        # CuPy has NumPy describe it at each launch, which is slow if there are fields.
+        return record.view(f"V{record.itemsize}")
 
 
 def kernel(name: str, layout: str = "", /, **constants: int) -> Kernel:

@@ -43,10 +43,10 @@ def load(code: Assembler, release: Callable[[Bytes], None], progress: Progress) 
                 chunks=layout.chunks(weight),
             )
             pack((len(rows) + -len(rows) % PANEL,), min(32 * -(-rows.shape[1] // 128), 256))
+            code.device.synchronize()
             release(rows)
             done += rows.nbytes
             progress("Loading weights onto the GPU", done, total)
-    code.device.synchronize()
 
 
 def _sources(code: Assembler, weight: Tensor) -> int:

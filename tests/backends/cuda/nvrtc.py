@@ -33,8 +33,9 @@ def compile_for(architecture, source):
     assert not nvrtc.nvrtcCreateProgram(
         ctypes.byref(program), source.encode(), b"k.cu", 0, None, None
     )
-    # CuPy adds -ftz. Warning 177 is of constants that a variant does not use.
-    options = [*OPTIONS, "-ftz=true", f"-arch={architecture}", "-Xptxas=-v", "-diag-suppress=177"]
+    from_cupy = "-ftz=true", "--device-as-default-execution-space", f"-arch={architecture}"
+    # Warning 177 is of constants that a variant does not use.
+    options = [*OPTIONS, *from_cupy, "-Xptxas=-v", "-diag-suppress=177"]
     encoded = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
     failed = nvrtc.nvrtcCompileProgram(program, len(options), encoded)
     nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))

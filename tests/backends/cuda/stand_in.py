@@ -1,6 +1,7 @@
 """The few parts of CuPy that prism calls, on the emulator, and as strict as the real ones.
 
 Nothing runs until the stream is synchronised, so a missing wait shows. New memory holds NaN.
+Even ordinary memory is read only then, as a GPU that shares the host's page tables may do.
 """
 
 import ctypes
@@ -28,7 +29,7 @@ class CUDARuntimeError(RuntimeError):
 class Gpu:
     """`module` takes the place of `cupy`. `calls` counts what was asked of it."""
 
-    def __init__(self, memory=4 << 30, processors=4, capability=(9, 0)):
+    def __init__(self, memory=4 << 30, processors=4, capability=(9, 0), driver=13000):
         self.memory, self.calls = memory, Counter()
         self.allocations, self.handles = {}, set()
         self._pinned, self._streams = weakref.WeakValueDictionary(), weakref.WeakValueDictionary()
@@ -43,6 +44,7 @@ class Gpu:
             memcpyHostToDevice=1,
             memcpyDefault=4,
             getDeviceProperties=lambda device: properties | {"major": major, "minor": minor},
+            driverGetVersion=lambda: driver,
             memGetInfo=lambda: (self.memory - self.used, self.memory),
             malloc=self._malloc,
             free=self._free,
@@ -62,6 +64,7 @@ class Gpu:
         cuda = SimpleNamespace(
             runtime=runtime,
             cublas=cublas,
+            nvrtc=SimpleNamespace(getVersion=lambda: (13, 5)),
             driver=SimpleNamespace(CUDADriverError=type("CUDADriverError", (RuntimeError,), {})),
             compiler=SimpleNamespace(CompileException=type("CompileException", (Exception,), {})),
             Device=_Device,
@@ -116,7 +119,6 @@ class Gpu:
         stream = self._streams[stream]
         if kind == self.module.cuda.runtime.memcpyHostToDevice:
             assert stream.captured is None, "a graph would read this memory after it has gone"
-            source = ctypes.string_at(source, size)
         else:
             self._check(source, size)
         stream.add("memcpy", partial(ctypes.memmove, target, source, size))
@@ -134,7 +136,9 @@ class Gpu:
         assert type(grid) is type(block) is tuple
         for argument in args:
             assert isinstance(argument, np.generic | np.ndarray) and argument.size == 1
-            for address in filter(None, _pointers(np.asarray(argument))):
+            assert not argument.dtype.names, "CuPy would be slow to launch this"
+            # A struct comes as plain bytes, which are a view of its fields.
+            for address in filter(None, _pointers(argument.base if argument.ndim else argument)):
                 self._check(address)
         values = [argument.tobytes() for argument in args]
         self._stream().add(function.name, partial(function.run, grid, block, values, shared_mem))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from prism.backends.cuda import products, weights
+from prism.backends.cuda import unpacking, weights
 from prism.backends.cuda.assembler import FEW
 from prism.formats import FORMATS
 from prism.graph import ops
@@ -44,7 +44,7 @@ def test_each_row_is_scaled_to_fit_in_halves(type):
 
 @pytest.mark.parametrize("tokens", [1, 3, 40])
 def test_weights_that_load_and_unpack_in_slices(monkeypatch, tokens):
-    monkeypatch.setattr(products, "_UNPACKED_BYTES", 1 << 15)
+    monkeypatch.setattr(unpacking, "_UNPACKED_BYTES", 1 << 15)
     monkeypatch.setattr(weights, "_SLICE_BYTES", 1 << 12)
     x = activation(tokens, 64)
     gate, up = (ops.matmul(x, weight("Q8_0", 150, 64, seed)) for seed in (0, 1))

@@ -8,6 +8,7 @@ import pytest
 
 from prism.backends import split
 from prism.backends.cuda import part
+from prism.backends.cuda.device import Device
 from prism.backends.interface import Interrupted, Needs, Span, Store
 from prism.backends.opening import Hardware, open_program
 from prism.errors import PrismError
@@ -51,6 +52,20 @@ def test_a_decode_is_one_graph_and_one_wait_however_long_the_sequence(emulated, 
             step(program, llama, spans, best=position - 20)
             # The one copy tells the device where the sequence's pages lie.
             assert emulated.calls == {"memcpy": 1, "graph": 1, "synchronize": 1}
+
+
+@pytest.mark.parametrize(("processors", "heads"), [(132, 32), (108, 32), (40, 12)])
+def test_the_attention_of_a_decode_fills_the_device_once(monkeypatch, processors, heads):
+    monkeypatch.setitem(sys.modules, "cupy", stand_in.Gpu(processors=processors).module)
+    grids = {}
+    monkeypatch.setattr(
+        Device, "launch", lambda _, kernel, grid, *rest: grids.update({kernel.name: grid})
+    )
+    x = activation(1, heads, 128)
+    with gpu_program(ops.attention(x, x, x, ops.Attention(0, 1.0))) as program:
+        program.run([span(program, 0, 1, [])], {x: normal(*x.shape)})
+    # At 255 registers a thread, a processor holds two blocks.
+    assert 2 * processors - heads < np.prod(grids["attend"]) <= 2 * processors
 
 
 @pytest.mark.parametrize("width", [5, 1000, 5003, 40000])
@@ -163,6 +178,7 @@ def _no_driver():
         (None, r'need CuPy.*pip install "\.\[cuda13\]"'),
         (_no_driver(), "its driver, and none answers"),
         (stand_in.Gpu(capability=(7, 0)).module, "Turing"),
+        (stand_in.Gpu(driver=12080).module, r"libraries of CUDA 13.*\[cuda12\]"),
     ],
 )
 @pytest.mark.parametrize("gpu_layers", [1, "auto"])
