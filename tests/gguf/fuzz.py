@@ -28,6 +28,8 @@ from tests.text.vocabulary import configured, sentence_piece_vocabulary
 
 SECONDS, BYTES = 120, 4 << 30
 """For each seed. The first ones may have to compile kernels."""
+REFUSALS = prism.ModelError, prism.RequestError
+"""Any other `PrismError` stands for a fault of prism's own, such as a failed engine."""
 TEXT = "Hello world, a bc é 你<|im_end|>"
 CHANGES = {
     Fields.change_setting: 10,
@@ -82,16 +84,16 @@ def write_case(seed, folder):
 
 
 def use(keywords):
-    with suppress(prism.PrismError):
+    with suppress(*REFUSALS):
         prism.inspect(keywords["model"])
     with prism.load(**keywords) as model:
         options = {"max_tokens": 3, "seed": 0}
         chat = partial(model.chat, [{"role": "user", "content": TEXT}], **options)
         for call in (chat, partial(model.generate, TEXT, regex="a|b", **options)):
-            with suppress(prism.PrismError):
+            with suppress(*REFUSALS):
                 call()
         tokens = [model.vocabulary_size - 1, 0] * 35
-        with suppress(prism.PrismError):
+        with suppress(*REFUSALS):
             return model.embed(tokens, pooling="mean")
         return model.generate(tokens, logprobs=2, **options)
 
@@ -118,7 +120,7 @@ def main(first, count):
             try:
                 use(write_case(seed, Path(folder)))
                 print("ran")
-            except prism.PrismError as error:
+            except REFUSALS as error:
                 print(f"refused, {error!a:.160}")
 
 
