@@ -8,9 +8,14 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Option
 
 import prism
+from prism.cli.output import note
 from prism.cli.progress import StageDisplay
 
 _SCALED = "'--lora-scaled'"
+_TUNING = (
+    *("-b", "--batch-size", "-ub", "--ubatch-size", "-tb", "--threads-batch"),
+    *("-np", "--parallel", "-fa", "--flash-attn"),
+)
 CacheBits = Annotated[
     int, Option(metavar="16|8", help="Bits in each of attention's stored values.")
 ]
@@ -61,9 +66,20 @@ class Loader(Source):
     lora_scaled: Annotated[
         str | None, Option(metavar="FILE:SCALE", help="Both of those in one.")
     ] = None
+    # These let a command line that was written for llama.cpp run.
+    key_type: Annotated[str, Option("-ctk", "--cache-type-k", hidden=True)] = "f16"
+    value_type: Annotated[str, Option("-ctv", "--cache-type-v", hidden=True)] = "f16"
+    jinja: Annotated[bool, Option("--jinja", hidden=True)] = False
+    tuning: Annotated[list[str] | None, Option(*_TUNING, hidden=True)] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.tuning:
+            note("warning: -b, -ub, -tb, -np and -fa have no effect: prism plans its own steps")
+        if self.key_type == self.value_type == "q8_0":
+            self.cache_bits = 8
+        elif not self.key_type == self.value_type == "f16":
+            raise BadParameter("give both one type, f16 or q8_0", param_hint="'-ctk', '-ctv'")
         if not re.fullmatch("[0-9]{1,9}|all|auto", self.gpu_layers):
             raise BadParameter("it takes a number, all or auto", param_hint="'-ngl'")
         self._limit = None if self.memory_limit is None else _parse_size(self.memory_limit)

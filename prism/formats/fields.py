@@ -82,7 +82,7 @@ def read_planes(planes: Planes, blocks: Bytes, count: int) -> NDArray[np.uint32]
 
 def write_planes(planes: Planes, blocks: Bytes, values: NDArray[np.uint32]) -> None:
     for index, plane in enumerate(planes):
-        plane.write(blocks, values >> width_of(planes[:index]))
+        plane.write(blocks, values >> np.uint32(width_of(planes[:index])))
 
 
 @dataclass(frozen=True)
