@@ -93,7 +93,10 @@ class _Pool:
             await member.lost.wait()
             warnings.warn("a worker died, so another starts", prism.PrismWarning, stacklevel=1)
             self._ray.kill(member.actor)
-        raise prism.PrismError(f"{ATTEMPTS} workers died while loading the model; check the memory")
+        raise prism.PrismError(
+            f"{ATTEMPTS} workers died while loading the model; "
+            "check that every node has prism and enough memory"
+        )
 
     async def answer(self, line: Line) -> Json:
         for _ in range(ATTEMPTS):

@@ -20,8 +20,9 @@ OBJECT_STORE_BYTES = 512 << 20
 def connected(address: str) -> Iterator[Any]:
     """Gives the `ray` module, which reads its environment when it is imported."""
     if not find_spec("ray"):
-        raise prism.RequestError("--ray needs Ray: pip install 'prism-gguf[ray]'")
+        raise prism.RequestError('--ray needs Ray: install prism with pip install ".[ray]"')
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # Or SIGTERM looks like a crash.
     options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     if address == "local":
         options.update(include_dashboard=False, object_store_memory=OBJECT_STORE_BYTES)
@@ -40,7 +41,7 @@ def connected(address: str) -> Iterator[Any]:
         # which asks cloud metadata services where it is. No option prevents that.
         with patch("ray._private.node.Node.start_api_server"):
             ray.init(address, **options)
-    except (OSError, ValueError, ray.exceptions.RayError) as error:
+    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise prism.RequestError(f"cannot use Ray at {address}: {error}") from None
     try:
         yield ray

@@ -17,6 +17,8 @@ from pydantic_core import from_json, to_json
 import prism
 from prism.protocol import MAX_BYTES, Json
 
+_NOT_LINES = {codecs.BOM_UTF16_LE: "UTF-16", codecs.BOM_UTF16_BE: "UTF-16", b"\x1f\x8b": "gzipped"}
+
 
 class Line(NamedTuple):
     number: int
@@ -47,6 +49,8 @@ class Job(ExitStack):
         self._stamp = _digest(json.dumps(settings, sort_keys=True).encode())
         if target.exists() and not target.is_file():
             raise prism.RequestError(f"{target} is not a regular file, so a job could not resume")
+        if target.exists() and target.samefile(source):
+            raise prism.RequestError(f"{target} is the input; name another output file")
         with ExitStack() as files:
             lines = _lines(files.enter_context(source.open("rb")))
             self._output = files.enter_context(target.open("a+b"))
@@ -64,11 +68,18 @@ class Job(ExitStack):
         return end - self._skipped, max(self._size - self._skipped, 0)
 
     def encode(self, line: Line, outcome: Json) -> bytes:
-        return to_json({"id": line.id, "line": line.number, "job": self._stamp} | outcome) + b"\n"
+        record = {"id": line.id, "line": line.number, "job": self._stamp} | outcome
+        return to_json(record, inf_nan_mode="null") + b"\n"
 
     def write(self, record: bytes, failed: bool) -> None:
-        self._output.write(record)
-        self._output.flush()
+        """Past the file's buffer, which after a full disk would fail again on closing."""
+        try:
+            while record:
+                record = record[os.write(self._output.fileno(), record) :]
+        except OSError as error:
+            raise prism.PrismError(
+                f"cannot write {self._target}: {error.strerror}; run it again to resume"
+            ) from None
         self.tally.written += 1
         self.tally.failed += failed
 
@@ -95,8 +106,7 @@ class Job(ExitStack):
 
     def _refusal(self, fault: str) -> prism.RequestError:
         return prism.RequestError(
-            f"line {self.tally.resumed + 1} of {self._target} {fault}; "
-            "name another output file, or remove this one"
+            f"line {self.tally.resumed + 1} of {self._target} {fault}; name another output file"
         )
 
 
@@ -110,8 +120,8 @@ def _lines(file: BinaryIO) -> Iterator[Line]:
     """Of a line that is too long, it keeps just enough to show that."""
     number = place = end = 0
     while data := file.readline(MAX_BYTES + 1):
-        if not number and data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            raise prism.RequestError(f"{file.name} is UTF-16 text; save it as UTF-8")
+        if not number and (kind := _NOT_LINES.get(data[:2])):
+            raise prism.RequestError(f"{file.name} is {kind}; save it as plain UTF-8 text")
         number, end, rest = number + 1, end + len(data), data
         while not rest.endswith(b"\n") and (rest := file.readline(MAX_BYTES)):
             end += len(rest)

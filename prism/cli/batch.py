@@ -1,10 +1,11 @@
 """`prism batch`"""
 
+import os
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from time import monotonic
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
@@ -12,9 +13,9 @@ from prism.cli.loading import Context, Loader, Threads
 from prism.cli.output import note
 from prism.cli.progress import StageDisplay
 from prism.cli.sampling import Sampling, Shape
-from prism.cli.serve import Serving, chosen
+from prism.cli.serving import Serving, chosen
 
-# The options of loading that change answers. Outputs hold a digest of those that are set.
+# The options of loading that change answers, each with the value that it has when unset.
 _DECISIVE = {"lora": None, "lora_scale": 1, "chat_template": None, "cache_bits": 16}
 
 
@@ -29,6 +30,8 @@ class Files(Loader):
         super().__post_init__()
         if not (self.source and self.target):
             raise BadParameter("name a model, an input file and an output file")
+        if "-" in (self.source, self.target):
+            raise BadParameter("the input and output are files, so that a job can resume")
         self.paths = Path(self.source), Path(self.target)
 
 
@@ -60,13 +63,9 @@ def batch(
     name, template, defaults = serving.name(files), serving.template(), chosen(sampling, shape)
     model, keywords = _anchored(files.name), files.keywords(threads, context, template)
     keywords["lora"] = keywords["lora"] and _anchored(keywords["lora"])
-    settings = {key: keywords[key] for key, unset in _DECISIVE.items() if keywords[key] != unset}
     source, target = files.paths
     began = monotonic()
-    with (
-        Job(source, target, {"model": model, **settings, **defaults}) as job,
-        StageDisplay() as show,
-    ):
+    with Job(source, target, _settings(model, keywords, defaults)) as job, StageDisplay() as show:
         progress = partial(show, f"Answering {source}")
         if job.tally.resumed:
             note(f"{target} already has {job.tally.resumed:,} lines")
@@ -81,6 +80,13 @@ def batch(
     note(f"Wrote {job.tally.written:,} lines in {monotonic() - began:.1f} s")
     if job.tally.failed:
         note(f"warning: {job.tally.failed:,} of the lines in {target} are error records")
+
+
+def _settings(model: str, keywords: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """What decides the answers. Outputs hold a digest of it, so an unset option is left out."""
+    loading = {key: keywords[key] for key, unset in _DECISIVE.items() if keywords[key] != unset}
+    sampling = {key: value for key, value in defaults.items() if key != "draft"}
+    return {"model": os.path.normpath(model), **loading, **sampling}
 
 
 def _anchored(name: str) -> str:

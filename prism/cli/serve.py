@@ -8,36 +8,10 @@ from typer import BadParameter, Option
 
 from prism.cli.loading import Context, Loader, Threads
 from prism.cli.output import note
-from prism.cli.prompts import read_text
 from prism.cli.sampling import Sampling, Shape
+from prism.cli.serving import Serving, chosen
 
 _PEM: dict[str, Any] = {"metavar": "FILE", "exists": True, "dir_okay": False}
-
-
-@dataclass
-class Serving:
-    """What `serve` and `batch` share."""
-
-    alias: Annotated[str | None, Option("-a", "--alias", help="The model's name in replies.")] = (
-        None
-    )
-    chat_template_file: Annotated[
-        Path | None, Option(help="A Jinja template to use in place of the model's.")
-    ] = None
-
-    def name(self, loader: Loader) -> str:
-        """A file's folder is no client's business."""
-        path = Path(loader.name)
-        return self.alias or (path.absolute().name if path.exists() else loader.name)
-
-    def template(self) -> str | None:
-        return read_text(self.chat_template_file) if self.chat_template_file else None
-
-
-def chosen(sampling: Sampling, shape: Shape) -> dict[str, Any]:
-    """Only the options that the command line sets."""
-    options, unset = shape.chat_options(sampling.options() | shape.options()), Sampling().options()
-    return {name: value for name, value in options.items() if value != unset.get(name)}
 
 
 @dataclass

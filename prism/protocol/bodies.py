@@ -22,6 +22,7 @@ _SHARED = (
     "frequency_penalty stop ignore_eos regex grammar draft cache"
 )
 _EFFORTS = {"none": False, "minimal": "low", "xhigh": "high", "max": "high"}
+_ANY_OBJECT = {"type": "object"}
 
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 
@@ -83,7 +84,7 @@ class ResponseFormat(JsonSchema):
 
     def constraint(self) -> Json | None:
         if self.type != "json_schema":
-            return None if self.type == "text" else self.definition or {"type": "object"}
+            return None if self.type == "text" else self.definition or _ANY_OBJECT
         if self.json_schema is None:
             raise prism.RequestError("response_format.json_schema is missing")
         return self.json_schema.definition
@@ -108,13 +109,21 @@ class GenerationBody(Body):
         options = {name: getattr(self, name, None) for name in _SHARED.split()}
         if isinstance(options["stop"], list) and len(options["stop"]) > MAX_STOPS:
             raise prism.RequestError(f"stop may have at most {MAX_STOPS} strings")
-        schema = self.response_format.constraint() if self.response_format else self.json_schema
         # OpenAI's seeds are signed, and only -1 means a random one.
         seed = self.seed % 2**64 if self.seed and self.seed < -1 else self.seed
         options.update(
-            max_tokens=self.max_tokens, logit_bias=self.logit_bias, schema=schema, seed=seed
+            max_tokens=self.max_tokens, logit_bias=self.logit_bias, schema=self._schema(), seed=seed
         )
         return _present(options)
+
+    def _schema(self) -> Json | None:
+        """`json_schema` may narrow a format that has no schema of its own."""
+        formatted = self.response_format.constraint() if self.response_format else None
+        if self.json_schema is None:
+            return formatted
+        if formatted not in (None, _ANY_OBJECT, self.json_schema):
+            raise prism.RequestError("give a schema in only one of response_format and json_schema")
+        return self.json_schema
 
 
 class ChatBody(GenerationBody):
@@ -152,13 +161,16 @@ class ChatBody(GenerationBody):
 
 
 class CompletionBody(GenerationBody):
-    unsupported: ClassVar[Json] = {"best_of": 1, "suffix": ""}
+    unsupported: ClassVar[Json] = {"suffix": ""}
 
     prompt: Any
+    best_of: int = 1
     echo: bool = False
     logprobs: Alternatives | None = None
 
     def options(self) -> Json:
+        if self.best_of > self.n:
+            raise prism.RequestError("best_of is not supported above n")
         scoring = self.logprobs if self.echo else None
         return super().options() | _present({"logprobs": self.logprobs, "prompt_logprobs": scoring})
 

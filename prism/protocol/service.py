@@ -18,6 +18,7 @@ from prism.protocol.concurrency import merge, together
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 COMPLETION_TOKENS = 16
 """OpenAI's default for `max_tokens`, on that endpoint alone."""
+_CONSTRAINTS = {"schema", "regex", "grammar"}
 
 Chunks: TypeAlias = AsyncGenerator[list[Json], None]
 """A streamed reply, in bursts."""
@@ -39,12 +40,12 @@ class Service:
         """Bad input is refused here, even if the reply is a stream."""
         if url == CHAT:
             chat = ChatBody.read(body)
-            options = _each_choice(self.defaults | chat.options(), chat.n)
+            options = _each_choice(self.defaults, chat)
             chats = [ChatChoice(self.model, chat.messages, x) for x in options]
             return await self._generate(chat, chats)
         if url == COMPLETIONS:
             text = CompletionBody.read(body)
-            options = _each_choice(self._text_defaults | text.options(), text.n)
+            options = _each_choice(self._text_defaults, text)
             prompts = [Prompt(self.model, x) for x in text.prompts()]
             texts = [TextChoice(self.model, x, y, text.echo) for x in prompts for y in options]
             return await self._generate(text, texts)
@@ -129,7 +130,11 @@ class Service:
         return {"object": "list", "data": data, "model": self.name, "usage": usage}
 
 
-def _each_choice(options: Json, n: int) -> list[Json]:
-    """Their seeds count up from the request's."""
+def _each_choice(defaults: Json, body: GenerationBody) -> list[Json]:
+    """Their options. Seeds count up from the request's, and its constraint replaces any other."""
+    options = body.options()
+    if options.keys() & _CONSTRAINTS:
+        options = dict.fromkeys(_CONSTRAINTS) | options
+    options = defaults | options
     seed = options.get("seed", -1)
-    return [options | {"seed": -1 if seed == -1 else seed + i} for i in range(n)]
+    return [options | {"seed": -1 if seed == -1 else seed + i} for i in range(body.n)]

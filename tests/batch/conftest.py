@@ -56,7 +56,8 @@ class Job:
         wait_until(written)
 
     def records(self):
-        return [json.loads(line) for line in self.target.read_bytes().splitlines()]
+        lines = self.target.read_bytes().splitlines()
+        return [json.loads(line, parse_constant=pytest.fail) for line in lines]
 
     def texts(self):
         return [record["response"]["body"]["choices"][0]["text"] for record in self.records()]

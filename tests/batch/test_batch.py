@@ -1,16 +1,20 @@
 import asyncio
+import gzip
 import hashlib
 import json
+import os
 import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from prism.batch import Job, runner
 from prism.cli import main
+from tests.server.process import started
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SHORT = {"max_tokens": 3, "seed": 0}
@@ -48,16 +52,18 @@ def test_options_hold_where_a_line_leaves_them_unset(job):
     assert job.texts() == ["aaa", "b"]
 
 
-def test_a_constraint_for_every_line(job):
-    job.write({"prompt": "a"}, {"messages": HELLO})
-    text, chat = (x["response"]["body"]["choices"][0] for x in job.run("--regex=No", "-rea", "off"))
-    assert text["text"] == chat["message"]["content"] == "No"
+def test_a_constraint_for_every_line_that_has_none(job):
+    job.write({"prompt": "a"}, {"messages": HELLO}, {"prompt": "a", "json_schema": {"const": 7}})
+    records = job.run("--regex=No", "-rea", "off")
+    text, chat, own = (x["response"]["body"]["choices"][0] for x in records)
+    assert (text["text"], chat["message"]["content"], own["text"]) == ("No", "No", "7")
 
 
 def test_bad_lines_get_error_records(job):
     bad = {
         '{"prompt": ': "invalid JSON",
         "[1]": "object",
+        '{"custom_id": 1e999}': "prompt",
         '{"text": "a"}': "prompt",
         '{"url": "/v1/images", "body": {}}': "url",
         '{"url": "/v1/completions", "body": "a"}': "body",
@@ -67,13 +73,13 @@ def test_bad_lines_get_error_records(job):
     }
     job.write(THREE[0], "", *bad, THREE[1])
     first, *failures, last = job.run()
-    assert (first["error"], last["error"], last["line"]) == (None, None, 11)
+    assert (first["error"], last["error"], last["line"]) == (None, None, 12)
     for number, (record, cause) in enumerate(zip(failures, bad.values(), strict=True), start=3):
         assert (record["line"], record["response"]) == (number, None)
         assert record["error"]["message"].startswith(f"line {number}: ")
         assert cause in record["error"]["message"]
     assert failures[-1]["custom_id"] == "mine"
-    assert "8 of the lines" in job.said
+    assert "9 of the lines" in job.said
 
 
 def test_a_file_saved_on_windows(job):
@@ -85,6 +91,8 @@ def test_a_file_saved_on_windows(job):
     assert ([record["id"] for record in job.run()], job.texts()) == (ids, texts)
     job.source.write_bytes(clean.encode("utf-16"))
     assert "UTF-16" in job.refusal()
+    job.source.write_bytes(gzip.compress(clean.encode()))
+    assert "gzipped" in job.refusal()
 
 
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
@@ -99,6 +107,18 @@ def test_it_resumes_after_being_stopped(job, long_job, stop, status):
     job.run()
     assert job.target.read_bytes().startswith(kept)
     assert job.texts() == long_job
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it limits another process")
+def test_it_resumes_after_a_full_disk(job, model):
+    texts = [model.generate(x["prompt"], **SHORT).text for x in THREE]
+    job.write(*THREE)
+    with started(*job.arguments, env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}) as process:
+        process.rlimit(psutil.RLIMIT_FSIZE, (600, 600))
+        assert f"error: cannot write {job.target}" in process.communicate()[1]
+    assert job.target.stat().st_size == 600
+    job.run()
+    assert job.texts() == texts
 
 
 def test_it_resumes_from_any_cut_and_after_lines_are_added(job):
@@ -131,6 +151,14 @@ def test_it_never_overwrites_other_results(job):
         assert "does not come from" in job.refusal()
 
 
+def test_what_changes_no_answer_may_change_between_runs(job, path):
+    job.write(THREE[0])
+    job.run()
+    job.write(*THREE)
+    job.arguments[1] = str(path.parent / ".." / path.parent.name / path.name)
+    assert len(job.run("--draft", 0, "-c", 64, "-t", 2)) == 3
+
+
 def test_an_output_of_the_first_release_resumes(job, path):
     def digest(text):
         return hashlib.sha256(text.encode()).hexdigest()[:24]
@@ -154,21 +182,23 @@ def test_wrong_arguments(job, tmp_path):
     job.write(*THREE)
     assert "--ray" in job.refusal("--workers", 2)
     assert "top_p" in job.refusal("--top-p", 2)
-    assert main(job.arguments[:3]) == 2
+    assert main(job.arguments[:3]) == main([*job.arguments[:3], "-"]) == 2
     assert main([*job.arguments[:3], str(tmp_path)]) == 1
+    job.arguments[3] = str(job.source)
+    assert "is the input" in job.refusal()
 
 
 def test_a_slow_line_holds_back_only_so_many(job, monkeypatch):
     monkeypatch.setattr(runner, "MAX_HELD_BYTES", 100_000)
     job.write(*range(1000))
-    started, during = [], []
+    begun, during = [], []
 
     async def answer(line):
-        started.append(line.number)
+        begun.append(line.number)
         if line.number == 1:
             for _ in range(1000):
                 await asyncio.sleep(0)
-            during.extend(started)
+            during.extend(begun)
         return {"error": None, "response": "x" * 900}
 
     with Job(job.source, job.target, {}) as opened:

@@ -38,19 +38,9 @@ def test_another_sites_page_is_refused(server):
 @pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")
 def test_a_key_tls_other_sites_and_defaults(path, tmp_path):
     certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
-    making = [
-        "openssl",
-        "req",
-        "-x509",
-        "-newkey",
-        "rsa:2048",
-        "-nodes",
-        "-subj",
-        "/CN=prism",
-        "-addext",
-    ]
-    making += ["subjectAltName=IP:127.0.0.1", "-out", certificate, "-keyout", key]
-    subprocess.run(making, check=True, capture_output=True)
+    making = "req -x509 -newkey rsa:2048 -nodes -subj /CN=prism -addext subjectAltName=IP:127.0.0.1"
+    files = "-out", certificate, "-keyout", key
+    subprocess.run(["openssl", *making.split(), *files], check=True, capture_output=True)
     options = ["--ssl-cert-file", certificate, "--ssl-key-file", key, "-a", "own/name"]
     options += ["--allow-host", "Box.example", "--allow-origin", "https://site.example/"]
     options += ["-n", 3, "-l", "97+100"]

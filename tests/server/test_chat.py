@@ -127,11 +127,13 @@ def test_response_formats(chat):
         "required": ["size"],
         "additionalProperties": False,
     }
-    for form in (
-        {"type": "json_schema", "json_schema": {"name": "shirt", "schema": schema}},
-        {"type": "json_object", "schema": schema},
+    for body in (
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}},
+        {"response_format": {"type": "json_object", "schema": schema}},
+        {"response_format": {"type": "json_object"}, "json_schema": schema},
+        {"response_format": {"type": "text"}, "json_schema": schema},
     ):
-        text = chat(response_format=form, seed=0, max_tokens=200).choices[0].message.content
+        text = chat(extra_body=body, seed=0, max_tokens=200).choices[0].message.content
         assert json.loads(text) in ({"size": "S"}, {"size": "L"})
     closing = {str(ord("}")): 100}
     reply = chat(response_format={"type": "json_object"}, logit_bias=closing, max_tokens=50)

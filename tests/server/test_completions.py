@@ -25,7 +25,7 @@ def complete(server):
 )
 def test_every_form_of_prompt(complete, model, prompt, prompts):
     expected = [model.generate(x, seed=seed, max_tokens=16) for x in prompts for seed in (3, 4)]
-    reply = complete(prompt=prompt, seed=3, n=2)
+    reply = complete(prompt=prompt, seed=3, n=2, best_of=2)
     assert [(x.index, x.text) for x in reply.choices] == list(enumerate(x.text for x in expected))
     assert reply.usage.prompt_tokens == sum(x.usage.prompt_tokens for x in expected[::2])
     texts = [""] * len(expected)

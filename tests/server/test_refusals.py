@@ -7,6 +7,7 @@ from openai.types.shared import ErrorObject
 
 CHAT, TEXT, EMBED = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
+ANY_JSON = {"type": "json_schema", "json_schema": {"schema": {}}}
 LIMIT = 8 << 20
 
 
@@ -36,6 +37,7 @@ def message(response, status):
         (CHAT, {"response_format": {"type": "yaml"}}, "response_format"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "json_schema"),
         (CHAT, {"json_schema": {"type": "thing"}}, "schema"),
+        (CHAT, {"json_schema": {"const": 1}, "response_format": ANY_JSON}, "only one"),
         (CHAT, {"tools": [{"type": "custom"}]}, "tools"),
         (CHAT, {"tool_choice": "required"}, "no tools"),
         (CHAT, {"functions": [{"name": "f"}]}, "functions is not supported"),
