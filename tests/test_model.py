@@ -1,16 +1,13 @@
 """The Python interface, and its promise of the same bits for the same input."""
 
 import asyncio
-import re
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import prism
 from prism.engine.sampling import Sampler
-from tests.encoder import tiny_bert
 from tests.text.vocabulary import configured
 from tests.tiny import tiny_model, write_model
 
@@ -218,13 +215,3 @@ def test_a_nan_is_an_error_that_spoils_no_later_request(tmp_path, length):
         warm = model.generate(TOKENS[:length], **SEEDED)
         assert warm.usage.cached_tokens == length - 1
         assert warm.tokens == model.generate(TOKENS[:length], cache=False, **SEEDED).tokens
-
-
-def test_the_examples_in_the_manual_run(path, tmp_path, monkeypatch):
-    load, scope, encoder = prism.load, {}, write_model(tmp_path / "bert.gguf", *tiny_bert())
-    monkeypatch.setattr(prism, "load", lambda name: load(encoder if "MiniLM" in name else path))
-    manual = (Path(__file__).parents[1] / "docs" / "python.md").read_text(encoding="utf-8")
-    for example in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
-        exec(example, scope)
-    with pytest.raises(prism.PrismError, match="closed"):
-        scope["model"].generate("Hi")

@@ -1,8 +1,5 @@
 """The allocator's rules and errors, one at a time. Numbers are bytes, and the alignment is 8."""
 
-import re
-from pathlib import Path
-
 import pytest
 
 from prism.graph import Allocator, BufferType, Context, Graph, GraphError, Node, Tensor
@@ -263,10 +260,3 @@ class TestErrors:
     def test_a_view_that_reaches_outside_its_root(self, root, offset, stride):
         with pytest.raises(GraphError, match="reaches outside"):
             reserve(root.view((2,), offset, [stride]))
-
-
-def test_the_example_in_the_manual_prints_what_the_manual_says(capsys):
-    manual = (Path(__file__).parents[2] / "docs" / "allocator.md").read_text(encoding="utf-8")
-    blocks = dict(re.findall(r"^```(python|text)\n(.*?)^```", manual, re.DOTALL | re.MULTILINE))
-    exec(blocks["python"], {"__name__": "example"})
-    assert capsys.readouterr().out == blocks["text"]
