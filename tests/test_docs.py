@@ -105,14 +105,13 @@ def files(tmp_path, monkeypatch):
 
 @pytest.fixture
 def reader(files, monkeypatch, capsys):
+    def quantize(*given, real=prism.quantize, **options):
+        return real(*given, **options | {"tokens": CALIBRATION_TOKENS})
+
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(prism, "quantize", shortened(prism.quantize))
+    monkeypatch.setattr(prism, "quantize", quantize)
     with Reader(partial(monkeypatch.setattr, sys, "stdin"), capsys) as reader:
         yield reader
-
-
-def shortened(quantize):
-    return lambda *given, **options: quantize(*given, **options | {"tokens": CALIBRATION_TOKENS})
 
 
 class Reader(ExitStack):
@@ -143,9 +142,8 @@ class Reader(ExitStack):
                 status, said = main(arguments), self._capsys.readouterr().err
                 assert status == 0 and "error" not in said, (words, said)
             case ["curl", url, "-d", body]:
-                self._server.http.post(
-                    url.removeprefix(DEFAULT_ADDRESS), content=body
-                ).raise_for_status()
+                path = url.removeprefix(DEFAULT_ADDRESS)
+                self._server.http.post(path, content=body).raise_for_status()
             case [program, *_]:
                 assert program in OTHER_PROGRAMS or (ROOT / program).is_file(), words
 
