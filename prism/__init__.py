@@ -7,7 +7,7 @@ with prism.load("HuggingFaceTB/SmolLM2-360M-Instruct") as model:
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from prism.errors import ModelError, PrismError, PrismWarning, RequestError
+from prism.errors import ContextError, ModelError, PrismError, PrismWarning, RequestError
 
 if TYPE_CHECKING:
     from prism.conversion import CachedModel, cached_models, convert, remove_model
@@ -27,6 +27,7 @@ __all__ = [
     "CachedModel",
     "ChatOptions",
     "Completion",
+    "ContextError",
     "Inspection",
     "Logprob",
     "Model",

@@ -13,5 +13,9 @@ class RequestError(PrismError, ValueError):
     """A prompt, a conversation or an option is not valid."""
 
 
+class ContextError(RequestError):
+    """A prompt is too long for the context."""
+
+
 class PrismWarning(UserWarning):
     """Work goes on, in a way that the user should know about."""

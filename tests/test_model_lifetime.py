@@ -89,7 +89,7 @@ def test_a_model_or_a_request_that_cannot_fit_is_refused_with_the_numbers(path):
             model.generate([1] * 129)
         with pytest.raises(prism.RequestError, match="max_tokens would need"):
             model.generate([1] * 100, max_tokens=30)
-        with pytest.raises(prism.RequestError, match="index of tokens needs 0.2 MiB"):
+        with pytest.raises(prism.RequestError, match=r"index of tokens needs 0\.2 MiB"):
             model.generate([1], regex="a")
         results = model.generate([[1] * 100, [2] * 128], ignore_eos=True)
     assert [(len(x.tokens), x.finish_reason) for x in results] == [(29, "length"), (1, "length")]

@@ -43,23 +43,27 @@ class Prompt(Escapes):
 
 
 @dataclass
-class Framing(Escapes):
+class Template:
+    chat_template_file: Annotated[
+        Path | None, Option(help="A Jinja template to use in place of the model's.")
+    ] = None
+
+    def template(self) -> str | None:
+        return read_text(self.chat_template_file) if self.chat_template_file else None
+
+
+@dataclass
+class Framing(Template, Escapes):
     """What surrounds the user's words in a conversation."""
 
     system: Annotated[
         str | None, Option("-sys", "--system-prompt", "--system", help="The system prompt.")
-    ] = None
-    chat_template_file: Annotated[
-        Path | None, Option(help="A Jinja template to use in place of the model's.")
     ] = None
 
     def opening(self) -> list[dict[str, str]]:
         if self.system is None:
             return []
         return [{"role": "system", "content": self.expand(self.system)}]
-
-    def template(self) -> str | None:
-        return read_text(self.chat_template_file) if self.chat_template_file else None
 
 
 def read_text(path: Path) -> str:

@@ -7,26 +7,20 @@ from typing import Annotated, Any
 from typer import Option
 
 from prism.cli.loading import Loader
-from prism.cli.prompts import read_text
+from prism.cli.prompts import Template
 from prism.cli.sampling import Sampling, Shape
 
 
 @dataclass
-class Serving:
+class Serving(Template):
     alias: Annotated[str | None, Option("-a", "--alias", help="The model's name in replies.")] = (
         None
     )
-    chat_template_file: Annotated[
-        Path | None, Option(help="A Jinja template to use in place of the model's.")
-    ] = None
 
     def name(self, loader: Loader) -> str:
         """A file's folder is no client's business."""
         path = Path(loader.name)
         return self.alias or (path.absolute().name if path.exists() else loader.name)
-
-    def template(self) -> str | None:
-        return read_text(self.chat_template_file) if self.chat_template_file else None
 
 
 def chosen(sampling: Sampling, shape: Shape) -> dict[str, Any]:

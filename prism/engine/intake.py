@@ -13,7 +13,7 @@ from prism.engine.generation import Generation, Reply
 from prism.engine.jobs import Embedding, Scoring
 from prism.engine.options import Settings, flag, number, settle, split_chat_options
 from prism.engine.pooling import choose_pooling
-from prism.errors import ModelError, RequestError
+from prism.errors import ContextError, ModelError, RequestError
 from prism.gguf import Metadata
 from prism.text import ChatTemplate, Grammar, Reader, Tokenizer, Turn, plain_reader
 
@@ -145,7 +145,7 @@ class Intake:
         if not tokens:
             raise RequestError(f"text {place} is empty")
         if len(tokens) > context and not truncate:
-            raise RequestError(
+            raise ContextError(
                 f"text {place} has {len(tokens)} tokens, but the context holds {context}; "
                 "split it, or ask to truncate"
             )
@@ -163,7 +163,7 @@ class Intake:
         if not tokens:
             raise RequestError("the prompt is empty")
         if len(tokens) > most:
-            raise RequestError(
+            raise ContextError(
                 f"the prompt has {len(tokens)} tokens, which leaves no room in a context of "
                 f"{self._decoder.context}; shorten it or raise the context"
             )

@@ -12,6 +12,7 @@ from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+import prism
 from prism.protocol import MAX_BYTES, REFUSALS, TOO_LARGE, Chunks, Json, parse, race
 from prism.server.errors import Failure
 from prism.server.metrics import Metrics
@@ -56,6 +57,8 @@ class Desk:
             exchange.record(CLIENT_LEFT)
         except Failure as failure:
             await exchange.fail(failure)
+        except prism.ContextError as error:  # At this code, agents shorten their history.
+            await exchange.fail(Failure(400, str(error), "context_length_exceeded"))
         except REFUSALS as error:
             await exchange.fail(Failure(400, str(error)))
         except Exception:

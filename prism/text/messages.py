@@ -54,7 +54,7 @@ def _message(message: object, template: str) -> dict[str, Any]:
     if calls := objects(fields.pop("tool_calls", []), "tool_calls"):
         fields["tool_calls"] = [_tool_call(call) for call in calls]
         fields.setdefault("content", "")
-    fields["content"] = _content(fields.get("content"))
+    fields["content"] = _content(fields.get("content", fields.pop("refusal", None)))
     return fields
 
 
@@ -75,11 +75,11 @@ def _content(content: object) -> str:
     if not isinstance(content, list | tuple):
         raise RequestError(f"content must be text or a list of text parts, not {content!r:.40}")
     for part in objects(content, "content"):
-        if part.get("type") != "text":
-            raise RequestError(f"only text is supported, not a part of type {part.get('type')!r}")
-        if not isinstance(part.get("text"), str):
-            raise RequestError("a text part needs a string as its 'text'")
-    return "".join(part["text"] for part in content)
+        if (kind := part.get("type")) not in ("text", "refusal"):
+            raise RequestError(f"only text is supported, not a part of type {kind!r}")
+        if not isinstance(part.get(kind), str):
+            raise RequestError(f"a {kind} part needs a string as its {kind!r}")
+    return "".join(part[part["type"]] for part in content)
 
 
 def _tool_call(call: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
-from prism.errors import ModelError, RequestError
+from prism.errors import ContextError, ModelError, RequestError
 from prism.gguf import Metadata
 from prism.text.bpe import BytePairs, CharacterPairs
 from prism.text.sentence_piece import SentencePiece, Unigram
@@ -116,7 +116,7 @@ class Tokenizer:
         for end in range(_SLICE, len(text), _SLICE):
             count += len(self.encode(text[end - _SLICE : end], False, parse_special=True))
             if count > 2 * context:
-                raise RequestError(
+                raise ContextError(
                     f"the prompt has about {count * len(text) // end} tokens, which leaves no room "
                     f"in a context of {context}; shorten it or raise the context"
                 )

@@ -43,13 +43,22 @@ def toolbox(tools: object, choice: Any, parallel: object) -> Toolbox:
         case "required" if schemas:
             return Toolbox(declared, schemas, True, parallel is not False)
         case str(name) | {"function": {"name": str(name)}}:
-            if name not in schemas:
-                known = f"the tools are {', '.join(schemas)}" if schemas else "there are no tools"
-                raise RequestError(f"tool_choice is {name!r:.80}, but {known}")
-            return Toolbox(declared, {name: schemas[name]}, True, parallel=False)
+            return Toolbox(declared, _only([name], schemas), True, parallel=False)
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as allowed}}:
+            names = [_function(tool)[0] for tool in json_data(objects(allowed, "tools"), "tools")]
+            only = _only(names, schemas)
+            return Toolbox(declared, only, mode == "required", parallel is not False)
     raise RequestError(
         f"tool_choice must be 'auto', 'none', 'required' or a tool's name, not {choice!r:.80}"
     )
+
+
+def _only(names: list[str], schemas: dict[str, Schema]) -> dict[str, Schema]:
+    for name in names:
+        if name not in schemas:
+            known = f"the tools are {', '.join(schemas)}" if schemas else "there are no tools"
+            raise RequestError(f"tool_choice is {name!r:.80}, but {known}")
+    return {name: schemas[name] for name in names}
 
 
 def _function(tool: dict[str, Any]) -> tuple[str, Schema]:

@@ -169,6 +169,29 @@ def test_tool_calls_and_their_results(recite):
     assert none.choices[0].message.tool_calls is None
 
 
+def test_only_the_allowed_tools_are_called(chat, recite):
+    def allowing(mode, name):
+        allowed = {"mode": mode, "tools": [{"type": "function", "function": {"name": name}}]}
+        return {"tools": tools, "tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}
+
+    tools = [*WEATHER, {"type": "function", "function": {"name": "clock"}}]
+    for name, reason in (("weather", "tool_calls"), ("clock", "stop")):
+        (choice,) = recite(logit_bias=choose("calls"), **allowing("auto", name)).choices
+        assert choice.finish_reason == reason
+    options = {"seed": 0, "max_tokens": 200, "parallel_tool_calls": False}
+    (choice,) = chat(**options, **allowing("required", "clock")).choices
+    assert [call.function.name for call in choice.message.tool_calls] == ["clock"]
+
+
+def test_a_refusal_in_the_history_is_text(chat):
+    def reply(**fields):
+        messages = [*HELLO, {"role": "assistant", **fields}, *HELLO]
+        return chat(messages=messages, max_tokens=1, logprobs=True, seed=0).choices
+
+    part = {"type": "refusal", "refusal": "No."}
+    assert reply(content=None, refusal="No.") == reply(content=[part]) == reply(content="No.")
+
+
 def test_two_streamed_tool_calls(recite):
     chunks = list(recite(tools=WEATHER, logit_bias=choose("calls"), stream=True))
     calls = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]

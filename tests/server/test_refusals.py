@@ -74,8 +74,9 @@ def test_broken_json(server, content):
 @pytest.mark.parametrize(("length", "count"), [(2000, "has 2"), (4_000_000, "has about")])
 def test_a_prompt_longer_than_the_context(scripted, length, count):
     messages = [{"role": "user", "content": "x" * length}]
-    with pytest.raises(openai.BadRequestError, match=f"{count}.*1024"):
+    with pytest.raises(openai.BadRequestError, match=f"{count}.*1024") as refusal:
         scripted.client.chat.completions.create(model="any", messages=messages, stream=True)
+    assert refusal.value.code == "context_length_exceeded"
 
 
 def test_the_limit_on_nesting(server):
