@@ -10,7 +10,7 @@ __all__ = ["quantize"]
 
 
 def quantize(
-    model: str | os.PathLike[str],
+    source: str | os.PathLike[str],
     out: str | os.PathLike[str],
     type: str = "Q4_K_M",
     *,
@@ -32,5 +32,5 @@ def quantize(
     from prism.quantization.request import Request  # Brings in Numba and SciPy.
 
     file = None if calibration is None else Path(calibration)
-    Request(type, method, file, tokens, seed, awq, sdclip, threads).run(model, Path(out), progress)
+    Request(type, method, file, tokens, seed, awq, sdclip, threads).run(source, Path(out), progress)
     return Path(out)
