@@ -42,7 +42,7 @@ class Device:
         try:
             import cupy
         except ImportError as error:
-            raise PrismError(f"GPU layers need CuPy: {_INSTALL}") from error
+            raise PrismError(f"GPU layers need an NVIDIA GPU and CuPy: {_INSTALL}") from error
         except OSError as error:
             raise PrismError(f"{_UNWRITABLE} ({error})") from error
         self._cupy, self._runtime = cupy, cupy.cuda.runtime

@@ -175,7 +175,7 @@ def _no_driver():
 @pytest.mark.parametrize(
     ("module", "message"),
     [
-        (None, r'need CuPy.*pip install "\.\[cuda13\]"'),
+        (None, r'and CuPy.*pip install "\.\[cuda13\]"'),
         (_no_driver(), "its driver, and none answers"),
         (stand_in.Gpu(capability=(7, 0)).module, "Turing"),
         (stand_in.Gpu(driver=12080).module, r"libraries of CUDA 13.*\[cuda12\]"),
