@@ -95,9 +95,9 @@ class Loader(Source):
     def keywords(
         self, threads: int | None, context: int, chat_template: str | None = None
     ) -> dict[str, Any]:
-        """For `prism.load`. 0 threads means every logical core, and a context of 0 the model's."""
+        """For `prism.load`. A context of 0 is the model's own."""
         return {
-            "threads": os.cpu_count() if threads is not None and threads <= 0 else threads,
+            "threads": thread_count(threads),
             "context": context or None,
             "gpu_layers": int(self.gpu_layers) if self.gpu_layers.isdigit() else self.gpu_layers,
             "cpu_moe": self.cpu_moe,
@@ -115,6 +115,11 @@ class Loader(Source):
         keywords = self.keywords(threads, context, chat_template)
         with StageDisplay() as progress:
             return prism.load(self.name, **keywords, progress=progress)
+
+
+def thread_count(threads: int | None) -> int | None:
+    """No more than 0 means every logical core."""
+    return os.cpu_count() if threads is not None and threads <= 0 else threads
 
 
 def _parse_size(text: str) -> int:

@@ -1,13 +1,12 @@
 """`prism quantize`"""
 
-import os
 from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 import prism
-from prism.cli.loading import Threads
+from prism.cli.loading import Threads, thread_count
 from prism.cli.output import note, size
 from prism.cli.progress import StageDisplay
 
@@ -52,7 +51,7 @@ def quantize(
             seed=seed,
             awq=awq,
             sdclip=sdclip if sdclip_k is None else sdclip_k,
-            threads=os.cpu_count() if threads is not None and threads <= 0 else threads,
+            threads=thread_count(threads),
             progress=progress,
         )
     note(f"Wrote {out} ({size(out.stat().st_size)})")
