@@ -76,18 +76,18 @@ def load_tokenizer(model: str | os.PathLike[str], *, progress: Progress = silent
 
 def _plan(file: GgufFile, context: int | None, cache_bits: int) -> tuple[MemoryPlan, "MemoryNeeds"]:
     from prism.architectures import MAX_CONTEXT, build_decoder
+    from prism.backends.cpu.layout import fused
     from prism.backends.cpu.machine import default_threads
     from prism.backends.cpu.memory import BUFFERS
     from prism.engine.capacity import predict_memory
     from prism.engine.options import number
     from prism.graph import Allocator
-    from prism.graph.fusion import fuse
 
     if context is not None:
         context = number("context", context, int, 2, MAX_CONTEXT)
     decoder = build_decoder(file, context, cache_bits=cache_bits)
     memory = predict_memory(decoder, file.metadata, decoder.context, default_threads())
-    graph = fuse(decoder.graph)
+    graph = fused(decoder.graph)
     sizes = [Allocator([BUFFERS]).reserve(graph, reuse=reuse).nbytes for reuse in (True, False)]
     decoder.close()
     return MemoryPlan(decoder.tokens.shape[0], len(graph.nodes), *sizes), memory

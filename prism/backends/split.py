@@ -141,7 +141,7 @@ def _fit(graph: Graph, context: int, hardware: Hardware, device: Device) -> _Tri
     pages = needs.pages(min(positions, context))
 
     def attempt(layers: int) -> _Trial:
-        placed = place(graph, layers, hardware.cpu_moe)
+        placed = place(graph, layers, hardware.cpu_moe, isa.choose().short_dot)
         # The first output is filled with -inf before a step, so nothing else may lie there.
         plan = Allocator([memory.BUFFERS, assembler.BUFFERS]).reserve(
             placed.graph, dict.fromkeys(placed.on_gpu, GPU), [Context(placed.graph.outputs[:1])]

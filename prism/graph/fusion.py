@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
 
-from prism.formats import F32, BlockFormat, ElementType
+from prism.formats import BF16, F16, F32, BlockFormat, ElementType
 from prism.graph import ops
 from prism.graph.rewrite import Copies, select_early
 from prism.graph.tensor import Graph, Node, Op, Tensor, View
@@ -13,6 +13,9 @@ INT8 = ElementType("INT8", 32, 48)
 """What a quantised matmul reads: groups of 32 signed bytes, each with a scale and sums."""
 INT8_LONG = ElementType("INT8_LONG", 256, 8 * INT8.size)
 """Eight such groups with equal scales. It is coarser, and saves one operation in ten."""
+INT16 = ElementType("INT16", 32, 68)
+"""For 16-bit float weights, where integers multiply faster: 32 shorts and their scale."""
+_OUTPUTS = {INT8: "int8", INT8_LONG: "int8", INT16: "int16"}
 
 
 def input_type(weight: ElementType, precise: bool = False) -> ElementType:
@@ -58,7 +61,7 @@ class Fused(Op):
     - `Normalise` may take x + "addend", and give that "sum" as an output. This is the row op.
     - The scale and the bias of an `ExpertMatMul` have a row for each expert.
 
-    The outputs are "result" in float32, or "int8" for a quantised matmul, or both.
+    The outputs are "result" in float32, or "int8" or "int16" for a matmul, or both.
     """
 
     head: Head | None
@@ -93,20 +96,23 @@ class _Group:
     def can_write(self, type: ElementType) -> bool:
         """Whether each piece of the result that one thread makes holds whole groups."""
         if isinstance(self.head, Product):
-            return type == INT8
+            return type in (INT8, INT16)
         if isinstance(self.head, ops.Recur):
             return False
         return self.inputs.get("value", self.result).width % type.weights == 0
 
 
-def fuse(graph: Graph) -> Graph:
-    """An equivalent graph of `Fused` nodes, views, and the ops that do not fuse."""
-    return merge(select_early(graph))
+def fuse(graph: Graph, int16: bool = False) -> Graph:
+    """An equivalent graph of `Fused` nodes, views, and the ops that do not fuse.
+
+    With `int16`, that is what F16 and BF16 weights multiply.
+    """
+    return merge(select_early(graph), int16)
 
 
-def merge(graph: Graph, precise: Container[Tensor] = ()) -> Graph:
-    """`fuse`, with rows selected where they are. The weights in `precise` take no long groups."""
-    fused = _build(_Matcher(graph, precise).groups(), graph)
+def merge(graph: Graph, int16: bool, precise: Container[Tensor] = ()) -> Graph:
+    """`fuse`, with rows selected where they are. Weights in `precise` take only INT8 or F32."""
+    fused = _build(_Matcher(graph, int16, precise).groups(), graph)
     # Level by level, independent nodes such as the three projections are neighbours. They can
     # then share one barrier.
     depth: dict[Node | None, int] = {None: 0}
@@ -119,8 +125,8 @@ def merge(graph: Graph, precise: Container[Tensor] = ()) -> Graph:
 class _Matcher:
     """Walks back from each result, and peels off the stages of `Fused` from last to first."""
 
-    def __init__(self, graph: Graph, precise: Container[Tensor]) -> None:
-        self.precise = precise
+    def __init__(self, graph: Graph, int16: bool, precise: Container[Tensor]) -> None:
+        self.int16, self.precise = int16, precise
         self.order = {node: index for index, node in enumerate(graph.nodes)}
         self.uses = Counter([*graph.outputs, *(x for node in graph.nodes for x in node.sources)])
         self.taken: set[Node] = set()
@@ -181,6 +187,8 @@ class _Matcher:
 
     def input_type(self, product: Node) -> ElementType:
         weight, asked = product.sources[1], product.op == ops.MatMul(precise=True)
+        if self.int16 and weight.type in (F16, BF16) and weight not in self.precise:
+            return F32 if weight.width % INT16.weights else INT16
         return input_type(weight.type, asked or weight in self.precise)
 
     def promise(self, x: Tensor) -> tuple[bool, bool, bool, int]:
@@ -226,13 +234,13 @@ def _build(groups: list[_Group | Node], graph: Graph) -> Graph:
             for role, x in group.inputs.items():
                 wanted[x].add(group.input_type if role == "x" else F32)
 
-    floats, int8s = Copies(), dict[tuple[Tensor, ElementType], Tensor]()
+    floats, integers = Copies(), dict[tuple[Tensor, ElementType], Tensor]()
 
     def typed(x: Tensor, type: ElementType) -> Tensor:
-        if type != F32 and (x, type) not in int8s:
-            int8s[x, type] = Tensor(x.shape, type, rows=x.rows)
-            Node(Fused(None, None, ("x",), ("int8",)), (floats[x],), (int8s[x, type],))
-        return floats[x] if type == F32 else int8s[x, type]
+        if type != F32 and (x, type) not in integers:
+            integers[x, type] = Tensor(x.shape, type, rows=x.rows)
+            Node(Fused(None, None, ("x",), (_OUTPUTS[type],)), (floats[x],), (integers[x, type],))
+        return floats[x] if type == F32 else integers[x, type]
 
     for group in groups:
         if isinstance(group, Node):
@@ -244,13 +252,12 @@ def _build(groups: list[_Group | Node], graph: Graph) -> Graph:
         result, outputs = group.result, {}
         if group.sum:
             outputs["sum"] = floats[group.sum] = replace(group.sum)
-        int8 = next(
-            (x for x in (INT8, INT8_LONG) if x in wanted[result] and group.can_write(x)), None
-        )
-        if wanted[result] != {int8}:
+        narrow = next((x for x in _OUTPUTS if x in wanted[result] and group.can_write(x)), None)
+        if wanted[result] != {narrow}:
             outputs["result"] = floats[result] = replace(result)
-        if int8:
-            outputs["int8"] = int8s[result, int8] = Tensor(result.shape, int8, rows=result.rows)
+        if narrow:
+            integers[result, narrow] = Tensor(result.shape, narrow, rows=result.rows)
+            outputs[_OUTPUTS[narrow]] = integers[result, narrow]
         op = Fused(group.head, group.activation, tuple(inputs), tuple(outputs))
         Node(op, tuple(inputs.values()), tuple(outputs.values()))
     return Graph(floats[x] for x in graph.outputs)

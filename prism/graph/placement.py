@@ -49,13 +49,16 @@ def count_layers(graph: Graph) -> int:
     return max(map(_layer_of, graph.leaves)) + 1
 
 
-def place(graph: Graph, gpu_layers: int, cpu_moe: bool = False) -> Placed:
-    """The GPU gets the last layers and the head. With every layer, it gets the embedding too."""
+def place(graph: Graph, gpu_layers: int, cpu_moe: bool = False, int16: bool = False) -> Placed:
+    """The GPU gets the last layers and the head. With every layer, it gets the embedding too.
+
+    `int16` is that of `fuse`, for the CPU's share.
+    """
     graph, layers = select_early(graph), count_layers(graph)
     chosen = _choose(graph, layers - gpu_layers if gpu_layers < layers else -1, cpu_moe)
     # A GPU gains nothing from long groups, and short ones can come straight from a matmul.
     weights = {x for node in chosen for x in node.sources if x.data is not None}
-    return _in_stages(merge(_with_copies(graph, chosen), precise=weights))
+    return _in_stages(merge(_with_copies(graph, chosen), int16, precise=weights))
 
 
 def _layer_of(leaf: Tensor) -> int:

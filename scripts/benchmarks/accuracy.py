@@ -39,7 +39,7 @@ def compare(peer_python: Path, text: Path, models: list[Path], chunks: int = 4):
             theirs = np.load(exchange)
         exact = list(_reference_logits(path, tokens))
         a, b = (np.mean(list(map(_divergence, exact, logits))) for logits in (ours, theirs))
-        print(f"| {path.stem} | {a:.5f} | {b:.5f} | {a / b:.2f} |", flush=True)
+        print(f"| {path.stem} | {a:.3g} | {b:.3g} | {a / b:.2f} |", flush=True)
 
 
 def _reference_logits(path, chunks):

@@ -18,6 +18,9 @@ from tests.backends.harness import (
 )
 
 INT8_ERROR = 1e-4
+# Weights and inputs are each rounded to steps of at most 1/5792 of their root mean square.
+INT16_ERROR = 2 / (12 * 5792**2)
+HALVES = ["F16", "BF16"]
 
 
 def exact_in_int8(tokens, width, run_length=32):
@@ -42,7 +45,7 @@ def test_every_type_in_every_tile(backend, type):
     product, rows = reference(outputs, inputs)
     with running(*outputs) as program:
         whole, looked_up = run(program, inputs)
-        assert error(whole, product) < 1e-11
+        assert error(whole, product) < (INT16_ERROR if type in HALVES else 1e-11)
         np.testing.assert_array_equal(looked_up, rows)
         for count in (*range(1, 13), *range(24, 29)):
             part, _ = run(program, {tensor: values[:count] for tensor, values in inputs.items()})
@@ -68,6 +71,41 @@ def test_the_largest_products_do_not_saturate(backend, type):
     w, x = weight(type, 32, 256), activation(32, 256)
     values = w.type.decode(w.data)
     check([ops.matmul(x, w)], {x: np.where(values < values.mean(), -127.0, 127.0)})
+
+
+def floats_as(type, values):
+    bits = values.astype("<f2") if type == "F16" else (values.view("<u4") >> 16).astype("<u2")
+    return Tensor(values.shape, FORMATS[type], data=bits.view(np.uint8))
+
+
+@pytest.mark.parametrize("type", HALVES)
+@pytest.mark.parametrize("nonzero", [1, 2, 4, 5, 32])
+def test_the_largest_products_of_shorts_do_not_overflow(isa, type, nonzero):
+    """Each input is parallel to its weights, whose sizes sweep a whole power of two."""
+    signs = np.sign(normal(64)) * (np.arange(64) % 32 < nonzero)
+    w = floats_as(type, np.float32(np.arange(1024, 2048)[:, np.newaxis] / 1024 * signs))
+    x = activation(2, 64)
+    check([ops.matmul(x, w)], {x: np.array([signs, -signs])}, 3 * INT16_ERROR)
+
+
+@pytest.mark.parametrize("type", HALVES)
+def test_an_outlier_costs_the_rest_of_its_row_no_precision(isa, type):
+    weights, values = normal(32, 512), normal(4, 512, seed=1)
+    weights[:, :32], values[:, 32:64] = 0, 0
+    weights[:, 40], values[:, 5] = 1e4, 1e4
+    x = activation(4, 512)
+    check([ops.matmul(x, floats_as(type, weights))], {x: values}, INT16_ERROR)
+
+
+@pytest.mark.parametrize("type", HALVES)
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_a_half_or_an_input_that_is_not_finite_shows_only_where_it_is_used(isa, type, bad):
+    weights, values, x = normal(32, 64), normal(3, 64), activation(3, 64)
+    weights[7, 33], weights[8], values[1, 2], values[2] = bad, 0, bad, 0
+    with running(ops.matmul(x, floats_as(type, weights))) as program:
+        (y,) = run(program, {x: values})
+    np.testing.assert_array_equal(np.isfinite(y), np.outer([1, 0, 1], np.arange(32) != 7))
+    assert y[0, 8] == y[2, 0] == 0
 
 
 @pytest.mark.parametrize("type", ["F32", "Q8_0"])

@@ -17,16 +17,19 @@ class InstructionSet:
     lanes: int
     """32-bit values in a vector register."""
     registers: int
+    short_dot: bool = False
+    """Whether it multiplies 16-bit integers twice as fast as floats."""
     unsigned_bytes: bool = False
     """Whether its dot product takes a full unsigned byte on the weights' side."""
 
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+_VNNI = {"short_dot": True, "unsigned_bytes": True}
 
-AVX512_VNNI = InstructionSet("avx512vnni", _AVX512, lanes=16, registers=32, unsigned_bytes=True)
-AVX_VNNI = InstructionSet("avxvnni", (*_AVX2, "avxvnni"), 8, registers=16, unsigned_bytes=True)
-AVX2 = InstructionSet("avx2", _AVX2, lanes=8, registers=16)
+AVX512_VNNI = InstructionSet("avx512vnni", _AVX512, lanes=16, registers=32, **_VNNI)
+AVX_VNNI = InstructionSet("avxvnni", (*_AVX2, "avxvnni"), lanes=8, registers=16, **_VNNI)
+AVX2 = InstructionSet("avx2", _AVX2, lanes=8, registers=16, short_dot=True)
 NEON = InstructionSet("neon", ("neon", "dotprod"), lanes=4, registers=32)
 PORTABLE = InstructionSet("portable", (), lanes=4, registers=16)
 INSTRUCTION_SETS = (AVX512_VNNI, AVX_VNNI, AVX2, NEON, PORTABLE)

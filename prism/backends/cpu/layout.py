@@ -11,6 +11,7 @@ from prism.backends.cpu.step import Step
 from prism.backends.cpu.weights import Weights
 from prism.backends.footprint import Footprint
 from prism.backends.interface import PAGE, Needs, Store
+from prism.formats import ElementType
 from prism.graph import Allocator, Binding, Graph, Node, Tensor, ops
 from prism.graph.fusion import Fused, fuse
 
@@ -23,11 +24,15 @@ class Work(NamedTuple):
     """The runs of its nodes that fall to the CPU."""
 
 
+def fused(graph: Graph) -> Graph:
+    return fuse(graph, isa.choose().short_dot)
+
+
 def whole(graph: Graph) -> Work:
-    fused = fuse(graph)
-    plan = Allocator([BUFFERS]).reserve(fused)
+    graph = fused(graph)
+    plan = Allocator([BUFFERS]).reserve(graph)
     binding = plan.bind(lambda buffer: allocate(buffer.nbytes, huge_pages=True))
-    return Work(fused, binding, [fused.nodes])
+    return Work(graph, binding, [graph.nodes])
 
 
 class Layout:
@@ -61,6 +66,11 @@ def predict(graph: Graph, context: int, threads: int, repack: bool = True) -> Fo
     return Layout(whole(graph), context, threads, NoKernels(isa.choose()), repack).footprint
 
 
-def _multiplied(nodes: list[Node]) -> list[Tensor]:
-    """In the order of use. A table that is only looked up is better left in the file."""
-    return [x for node in nodes if isinstance(node.op, Fused) for x in node.op.weights(node)]
+def _multiplied(nodes: list[Node]) -> dict[Tensor, ElementType]:
+    """Each weight and its input's type. A table that is only looked up is better left unpacked."""
+    return {
+        weight: node.op.named(node)["x"].type
+        for node in nodes
+        if isinstance(node.op, Fused)
+        for weight in node.op.weights(node)
+    }

@@ -18,7 +18,6 @@ from prism.backends.cpu.operands import (
     SPARE_ROWS,
 )
 from prism.backends.cpu.step import SUMMARY_SLOTS
-from prism.backends.cpu.weights import panel_count
 from prism.backends.interface import Store
 from prism.graph import Node, Tensor, ops
 from prism.graph.fusion import Fused, RowHead
@@ -69,11 +68,12 @@ def lower(code: Assembler, node: Node) -> None:
 
 def _lookup(code: Assembler, node: Node) -> None:
     ids, table = node.sources
+    form = code.weights.form(table)
     record = operands.Lookup(
         ids=code.at(ids),
         table=code.weights.matrix(table),
-        wide_bytes=code.weights.wide_bytes(table),
-        read_row=code.kernels.address("packing.read_row", code.weights.formats(table)[2]),
+        wide_bytes=form.wide_bytes,
+        read_row=code.kernels.address("packing.read_row", form.wide),
         result=code.at(node.results[0]),
     )
     code.emit(node, "matmul.lookup", record, scratch=record.wide_bytes + record.table.panel_bytes)
@@ -152,6 +152,7 @@ def _finish(
         gate=code.at(named.get("gate")),
         residual=code.at(named.get("residual")),
         result=code.at(named.get("result")),
+        int16=code.at(named.get("int16")),
         int8=code.at(named.get("int8")),
         int8_run=named["int8"].type.weights if "int8" in named else 0,
     )
@@ -184,7 +185,8 @@ def _row(
 
 def _matmul(code: Assembler, node: Node, named: Named, finish: operands.Finish) -> None:
     x, weight, partner = named["x"], named["weight"], named.get("partner")
-    both, panels = (weight, partner or weight), panel_count(weight)
+    forms = [code.weights.form(matrix, x.type) for matrix in (weight, partner or weight)]
+    panels = forms[0].panels
     runs = -(-_ITEMS_PER_THREAD * code.step.threads // panels)
     record = operands.MatMul(
         units=code.rows(node),
@@ -193,7 +195,7 @@ def _matmul(code: Assembler, node: Node, named: Named, finish: operands.Finish) 
         x_stride=x.strides[-2],
         weight=code.weights.matrix(weight, x.type),
         partner=code.weights.matrix(partner, x.type) if partner else _NO_MATRIX,
-        wide_bytes=max(map(code.weights.wide_bytes, both)),
+        wide_bytes=max(form.wide_bytes for form in forms),
         finish=finish,
     )
     units, per_item = record.units, record.per_item
@@ -207,7 +209,7 @@ def _matmul(code: Assembler, node: Node, named: Named, finish: operands.Finish) 
             result_rows=route.slot_rows,
         )
     products = 2 * (record.per_item + SPARE_ROWS) * 4 * PANEL
-    scratch = products + record.wide_bytes + max(map(code.weights.panel_bytes, both))
+    scratch = products + record.wide_bytes + max(form.panel_bytes for form in forms)
     code.emit(node, "matmul.multiply", record, units, per_item, panels, scratch)
 
 

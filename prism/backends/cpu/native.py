@@ -78,7 +78,9 @@ def target_machine(features: tuple[str, ...] = ()) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     target = llvm.Target.from_triple(llvm.get_process_triple())
-    enabled = ",".join(f"+{feature}" for feature in features)
+    # Left to itself, LLVM splits a 16-bit dot product into two instructions.
+    tuning = ["fast-dpwssd"] * any(feature.endswith("vnni") for feature in features)
+    enabled = ",".join(f"+{feature}" for feature in (*features, *tuning))
     return target.create_target_machine("", enabled, opt=2, jit=True)
 
 

@@ -16,6 +16,7 @@ SPARE_ROWS = 6
 # Where the parts of one group of `fusion.INT8` lie, after its 32 signed bytes. Sums are negated,
 # since they serve to subtract the weights' zero point or minimum.
 INT8_SCALE, INT8_SUM, INT8_HALF_SUMS = 32, 36, 40
+INT16_SCALE = 64
 
 BLOCK = 32
 """Attention takes a sequence's tokens in blocks that never cross a multiple of this position."""
@@ -85,6 +86,7 @@ class Epilogue(NamedTuple):
     gate: int
     residual: int
     result: int
+    int16: int
     int8: int
     int8_run: int
     """Values that share a scale. A rectangle must start and end at a multiple of this."""
@@ -110,11 +112,12 @@ class Matrix(NamedTuple):
     row_bytes: int
     expert_bytes: int
     pack: int
-    multiply: int
-    widen: int
-    """Turns a panel into plain bytes and float32 scales. That pays when many tokens use it."""
-    multiply_wide: int
-    widen_from: int
+    multiply: int = 0
+    widen: int = 0
+    """Turns a panel into plain bytes and float32 scales. That pays when many tokens use it.
+    0 if it has nothing to decode."""
+    multiply_wide: int = 0
+    widen_from: int = 0
 
 
 class Pack(NamedTuple):

@@ -3,7 +3,8 @@
 A panel is 32 rows with their blocks interleaved: a block is cut into cells of up to four bytes,
 and the 32 copies of each cell lie side by side. One vector load then gives every row's cell, each
 lane decodes its own row by the type's declaration, and nothing is ever summed across lanes.
-A panel is as large as its rows were in the file, unless their codes were in base 3.
+A panel is as large as its rows were in the file, unless their codes were in base 3 or they
+became `SHORTS`.
 """
 
 from dataclasses import dataclass, replace
@@ -15,6 +16,16 @@ from prism.formats import F32, BlockFormat, FloatFormat, Format
 from prism.formats.blocks import Scale
 from prism.formats.codes import Codebook, Trits
 from prism.formats.fields import Bits, Encoding, Integers, Reals, half, strided
+
+SHORTS = BlockFormat(
+    "shorts",
+    weights=32,
+    size=66,
+    id=-1,
+    codes=Integers((Bits(0, 16),), signed=True),
+    scale=Scale(Reals((Bits(64, 16),), Encoding.BF16)),
+)
+"""16-bit floats in fixed point. The scale is a power of two, so most of them lose nothing."""
 
 
 @dataclass(frozen=True)

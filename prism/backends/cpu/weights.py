@@ -2,7 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from itertools import starmap
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from prism.formats import BlockFormat, ElementType, Format
 from prism.formats.codes import Codebook
 from prism.formats.fields import Bytes
 from prism.graph import Tensor
+from prism.graph.fusion import INT16
 from prism.progress import Progress
 
 # The file's pages are released after this much is packed, so the model is never in memory twice.
@@ -27,17 +30,40 @@ _WIDEN_FROM, _WIDEN_FROM_CODEBOOK = 25, 9
 _HEADROOM = 256 << 20
 
 
+class Form(NamedTuple):
+    """A weight, and its type in a panel and in a wide panel."""
+
+    weight: Tensor
+    packed: Format
+    wide: Format
+
+    @property
+    def panels(self) -> int:
+        """Of each expert, if there are several."""
+        return -(-self.weight.shape[-2] // PANEL)
+
+    @property
+    def panel_bytes(self) -> int:
+        return panels.panel_bytes(self.packed, self.weight.width)
+
+    @property
+    def wide_bytes(self) -> int:
+        return panels.panel_bytes(self.wide, self.weight.width)
+
+
 class Weights:
     """A weight with no packed copy is read from the file each time, with the same results."""
 
-    def __init__(self, kernels: Kernels, resident: Iterable[Tensor], repack: bool | None) -> None:
-        """By default the `resident` weights are packed if all of them fit in memory."""
+    def __init__(
+        self, kernels: Kernels, resident: Mapping[Tensor, ElementType], repack: bool | None
+    ) -> None:
+        """`resident` gives weights their inputs' types. By default they are packed if all fit."""
         self._kernels = kernels
-        self._offsets: dict[Tensor, int] = {}
+        self._offsets: dict[Form, int] = {}
         end = 0
-        for weight in dict.fromkeys(resident):
-            self._offsets[weight] = end
-            end += round_up(_experts(weight) * panel_count(weight) * self.panel_bytes(weight), 64)
+        for form in starmap(self.form, resident.items()):
+            self._offsets[form] = end
+            end += round_up(math.prod(form.weight.shape[:-2]) * form.panels * form.panel_bytes, 64)
         self.repacked = end + _HEADROOM <= available_memory() if repack is None else repack
         if not self.repacked:
             if repack is None:
@@ -50,45 +76,30 @@ class Weights:
             self._offsets, end = {}, 0
         self.nbytes, self._memory = end, allocate(end, huge_pages=True)
 
-    def formats(self, weight: Tensor) -> tuple[Format, Format, Format]:
-        """Its type in the file, in a panel, and in a wide panel."""
+    def form(self, weight: Tensor, inputs: ElementType | None = None) -> Form:
+        """`inputs` is the type of what it multiplies. A lookup has none, and reads exact rows."""
         assert isinstance(weight.type, Format)
+        if inputs == INT16:
+            return Form(weight, panels.SHORTS, panels.SHORTS)
         packed = panels.packed(weight.type, self._kernels.isa.unsigned_bytes)
-        return weight.type, packed, panels.wide(packed, self._kernels.isa.unsigned_bytes)
-
-    def panel_bytes(self, weight: Tensor) -> int:
-        return panels.panel_bytes(self.formats(weight)[1], weight.width)
-
-    def wide_bytes(self, weight: Tensor) -> int:
-        return panels.panel_bytes(self.formats(weight)[2], weight.width)
+        return Form(weight, packed, panels.wide(packed, self._kernels.isa.unsigned_bytes))
 
     def matrix(self, weight: Tensor, inputs: ElementType | None = None) -> Matrix:
-        """`inputs` is the type of what it multiplies, if anything."""
-        assert weight.data is not None
-        stored, packed, wide = self.formats(weight)
-        address, offset = self._kernels.address, self._offsets.get(weight)
-        return Matrix(
-            rows=weight.shape[-2],
-            width=weight.width,
-            panels=0 if offset is None else self._memory.ctypes.data + offset,
-            panel_bytes=self.panel_bytes(weight),
-            raw=weight.data.ctypes.data,
-            row_bytes=stored.row_bytes(weight.width),
-            expert_bytes=weight.data.strides[0] if len(weight.shape) == 3 else 0,
-            pack=address("packing.pack", stored),
-            multiply=address("tiles.multiply", packed, inputs, True) if inputs else 0,
-            widen=address("packing.widen", packed),
-            multiply_wide=address("tiles.multiply", wide, inputs, False) if inputs else 0,
-            widen_from=_WIDEN_FROM_CODEBOOK if _has_codebook(stored) else _WIDEN_FROM,
+        form, address = self.form(weight, inputs), self._kernels.address
+        return self._stored(form)._replace(
+            multiply=address("tiles.multiply", form.packed, inputs, True) if inputs else 0,
+            widen=address("packing.widen", form.packed) if form.wide != form.packed else 0,
+            multiply_wide=address("tiles.multiply", form.wide, inputs, False) if inputs else 0,
+            widen_from=_widen_from(form),
         )
 
     def pack(self, pool: Pool, release: Callable[[Bytes], None], progress: Progress) -> None:
         kernel, records = self._kernels.address("matmul.pack"), Records()
         one, done = records.add((1,)), 0
-        total = sum(weight.nbytes for weight in self._offsets)
-        for weight in self._offsets:
-            matrix = self.matrix(weight)
-            for first, count, rows in self._slices(weight):
+        total = sum(form.weight.nbytes for form in self._offsets)
+        for form in self._offsets:
+            matrix = self._stored(form)
+            for first, count, rows in _slices(form):
                 operands = records.add(Pack(matrix, first))
                 pool.run(Table([Instruction(kernel, operands, one, 1, parts=count)]))
                 for part in rows:
@@ -96,25 +107,34 @@ class Weights:
                 done += rows.nbytes
                 progress("Loading weights", done, total)
 
-    def _slices(self, weight: Tensor) -> Iterator[tuple[int, int, Bytes]]:
-        """A first panel, a number of panels, and their bytes in the file [experts, rows, bytes]."""
+    def _stored(self, form: Form) -> Matrix:
+        weight, offset = form.weight, self._offsets.get(form)
         assert weight.data is not None
-        count, step = panel_count(weight), _SLICE_BYTES // self.panel_bytes(weight) + 1
-        data = weight.data if len(weight.shape) == 3 else weight.data[np.newaxis]
-        together = max(step // count, 1)
-        for expert in range(0, len(data), together):
-            for first in range(0, count, step):
-                rows = data[expert : expert + together, first * PANEL : (first + step) * PANEL]
-                yield expert * count + first, len(rows) * min(step, count - first), rows
+        packer = "packing.pack_shorts" if form.packed is panels.SHORTS else "packing.pack"
+        return Matrix(
+            rows=weight.shape[-2],
+            width=weight.width,
+            panels=0 if offset is None else self._memory.ctypes.data + offset,
+            panel_bytes=form.panel_bytes,
+            raw=weight.data.ctypes.data,
+            row_bytes=weight.type.row_bytes(weight.width),
+            expert_bytes=weight.data.strides[0] if len(weight.shape) == 3 else 0,
+            pack=self._kernels.address(packer, weight.type),
+        )
 
 
-def _has_codebook(format: Format) -> bool:
-    return isinstance(format, BlockFormat) and isinstance(format.codes, Codebook)
+def _slices(form: Form) -> Iterator[tuple[int, int, Bytes]]:
+    """A first panel, a number of panels, and their bytes in the file [experts, rows, bytes]."""
+    weight, count, step = form.weight, form.panels, _SLICE_BYTES // form.panel_bytes + 1
+    assert weight.data is not None
+    data = weight.data if len(weight.shape) == 3 else weight.data[np.newaxis]
+    together = max(step // count, 1)
+    for expert in range(0, len(data), together):
+        for first in range(0, count, step):
+            rows = data[expert : expert + together, first * PANEL : (first + step) * PANEL]
+            yield expert * count + first, len(rows) * min(step, count - first), rows
 
 
-def _experts(weight: Tensor) -> int:
-    return math.prod(weight.shape[:-2])
-
-
-def panel_count(weight: Tensor) -> int:
-    return -(-weight.shape[-2] // PANEL)
+def _widen_from(form: Form) -> int:
+    has_codebook = isinstance(form.packed, BlockFormat) and isinstance(form.packed.codes, Codebook)
+    return _WIDEN_FROM_CODEBOOK if has_codebook else _WIDEN_FROM

@@ -15,7 +15,7 @@ from prism.backends.cpu import panels
 from prism.backends.cpu.kernels.compiler import build_module
 from prism.backends.cpu.native import target_machine
 from prism.formats import FORMATS
-from prism.graph.fusion import input_type
+from prism.graph.fusion import INT16, input_type
 
 # Picks a row with the smallest kernel, and says whether it had to compile.
 PROGRAM = """
@@ -127,6 +127,8 @@ def test_code_calls_no_library_and_keeps_to_its_instruction_set(isa):
         packed = panels.packed(type, isa.unsigned_bytes)
         kernels += [("packing.pack", (type,)), ("packing.widen", (packed,))]
         kernels.append(("tiles.multiply", (packed, input_type(type), True)))
+    kernels.append(("packing.pack_shorts", (FORMATS["F16"],)))
+    kernels.append(("tiles.multiply", (panels.SHORTS, INT16, False)))
     machine = target_machine(isa.features)
     registers = {16: "", 8: "zmm", 4: "[yz]mm"}[isa.lanes]
     for name, choices in kernels:
@@ -134,6 +136,8 @@ def test_code_calls_no_library_and_keeps_to_its_instruction_set(isa):
         assert not re.search(r"\bf(add|mul) .*double", str(module)), name
         assembly = machine.emit_assembly(module)
         assert not (registers and re.search(f"%{registers}", assembly)), name
+        if isa.name.endswith("vnni") and name in ("tiles.multiply", "attention.attend"):
+            assert "pmaddwd" not in assembly, name
         defined = set(re.findall(r"^(\S+):", assembly, re.MULTILINE))
         named = re.findall(r"(?:\$|:abs_g0_nc:|\bbl\s+|\bcallq\s+)([A-Za-z_][\w.]*)", assembly)
         assert set(named) <= defined, name

@@ -22,6 +22,7 @@ from prism.backends.cpu.kernels.bridge import (
 )
 from prism.backends.cpu.kernels.epilogue import finish_row
 from prism.backends.cpu.kernels.maths import (
+    FULL_SCALE,
     LANES,
     LOG2_E,
     TINY,
@@ -34,7 +35,6 @@ from prism.backends.cpu.kernels.maths import (
 )
 from prism.backends.cpu.kernels.pages import (
     BLOCK_BYTES,
-    FULL_SCALE,
     WEIGHTS_SCALE,
     head_in_page,
     in_page,

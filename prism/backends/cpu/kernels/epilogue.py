@@ -3,6 +3,7 @@
 from prism.backends.cpu.kernels import Kernel
 from prism.backends.cpu.kernels.bridge import call, listed, read, staged
 from prism.backends.cpu.kernels.maths import (
+    FULL_SCALE,
     LANES,
     TINY,
     activate,
@@ -14,10 +15,12 @@ from prism.backends.cpu.kernels.maths import (
 from prism.backends.cpu.kernels.staging import (
     F32,
     I8,
+    I16,
     I32,
     Operand,
     Value,
     Variable,
+    lanewise,
     load,
     loop,
     select,
@@ -27,8 +30,15 @@ from prism.backends.cpu.kernels.staging import (
     store,
     when,
 )
-from prism.backends.cpu.operands import INT8_HALF_SUMS, INT8_SCALE, INT8_SUM, Epilogue, Finish
-from prism.graph.fusion import INT8, INT8_LONG
+from prism.backends.cpu.operands import (
+    INT8_HALF_SUMS,
+    INT8_SCALE,
+    INT8_SUM,
+    INT16_SCALE,
+    Epilogue,
+    Finish,
+)
+from prism.graph.fusion import INT8, INT8_LONG, INT16
 from prism.graph.ops import Activation
 
 
@@ -100,6 +110,14 @@ def _finish(
     if mask is None:
         with when(op.int8):
             _store_int8(op, x.get(), element)
+        with when(op.int16):
+            _store_int16(op.int16 + element // INT16.weights * INT16.size, x.get())
+
+
+def _store_int16(address: Value, x: Value) -> None:
+    scale = lanewise("sqrt", fold(x * x) + TINY) * (1 / FULL_SCALE)
+    store(address, round_to_integer(x, 1.0 / scale).to(I16))
+    store(address + INT16_SCALE, scale)
 
 
 def _store_int8(op: Epilogue, x: Value, element: Value) -> None:

@@ -12,6 +12,8 @@ LANES = 32
 LOG2_E = math.log2(math.e)
 TINY = 1e-30
 """A floor for divisors."""
+FULL_SCALE = 32767.0
+"""The largest short. A vector of this length, times one under twice as long, fits 32 bits."""
 
 # Adding this leaves the nearest integer in a float's low bits.
 _ROUNDER = 1.5 * 2**23

@@ -34,6 +34,14 @@ def _panel(matrix: Matrix, number: int, scratch: int) -> int:
     return scratch
 
 
+@inlined
+def _widened(matrix: Matrix, panel: int, scratch: int) -> int:
+    if not matrix.widen:
+        return panel
+    call(matrix.widen, panel, matrix.width, scratch)
+    return scratch
+
+
 def pack() -> Kernel:
     def kernel(operands: int, item: int, scratch: int) -> None:
         op = read(Pack, operands)
@@ -64,8 +72,7 @@ def multiply() -> Kernel:
             panel, multiply = _panel(matrix, number, wide + op.wide_bytes), matrix.multiply
             upcoming = panel + matrix.panel_bytes
             if tokens >= matrix.widen_from:
-                call(matrix.widen, panel, matrix.width, wide)
-                panel, multiply = wide, matrix.multiply_wide
+                panel, multiply = _widened(matrix, panel, wide), matrix.multiply_wide
             out, width, size = scratch + side * product_bytes, matrix.width, matrix.panel_bytes
             call(multiply, panel, width, x, op.x_stride, x_rows, tokens, out, upcoming, size)
 
@@ -87,7 +94,7 @@ def lookup() -> Kernel:
         else:
             panel, row = scratch + op.wide_bytes, 0
             call(table.pack, table.raw + wanted * table.row_bytes, table.row_bytes, 1, panel)
-        call(table.widen, panel, table.width, scratch)
-        call(op.read_row, scratch, row, table.width, op.result + 4 * token * table.width)
+        wide = _widened(table, panel, scratch)
+        call(op.read_row, wide, row, table.width, op.result + 4 * token * table.width)
 
     return kernel

@@ -1,26 +1,35 @@
 """Kernels that change the form of weights: file rows to a panel, to a wide panel, to one row."""
 
+from collections.abc import Sequence
+
 from llvmlite import ir
 
 from prism.backends.cpu import panels
 from prism.backends.cpu.kernels import Kernel, simd
 from prism.backends.cpu.kernels.decoding import BlockReader, locate
-from prism.backends.cpu.kernels.maths import smaller
+from prism.backends.cpu.kernels.maths import TINY, larger_magnitude, round_to_integer, smaller
 from prism.backends.cpu.kernels.staging import (
     F32,
+    I16,
     I32,
     Value,
+    Variable,
+    lanewise,
     load,
     loop,
     prefetch,
+    splat,
     stack_bytes,
     store,
     when,
 )
 from prism.backends.cpu.operands import PANEL
+from prism.backends.cpu.panels import SHORTS
 from prism.formats import BlockFormat, FloatFormat, Format
 from prism.formats.codes import Trits
 from prism.formats.fields import Bits, Integers
+
+_EXPONENT = 0x7F800000
 
 
 def pack(format: Format) -> Kernel:
@@ -29,22 +38,56 @@ def pack(format: Format) -> Kernel:
     def kernel(rows: Value, row_bytes: Value, count: Value, panel: Value) -> None:
         """With fewer rows than a panel, the other lanes hold anything."""
         for block in loop(row_bytes // format.size):
-            # Hardware does not follow 32 short strides, so fetch the next panel's rows in order.
-            with when(count > PANEL):
-                ahead = rows + PANEL * (row_bytes + block * format.size)
-                for line in range(0, PANEL * format.size, 64):
-                    prefetch(ahead + line, level=2)
             destination = panel + block * (PANEL * target.size)
             interleaved = destination if target is format else stack_bytes(PANEL * format.size)
-            for row in loop(smaller(count, PANEL)):
-                source = rows + row * row_bytes + block * format.size
-                for cell in panels.cells(format):
-                    value = load(ir.IntType(8 * len(cell)), source + cell.start)
-                    store(interleaved + row * len(cell) + PANEL * cell.start, value)
+            _interleave(panels.cells(format), rows, row_bytes, count, block, interleaved)
             if target is not format:
                 _recode(BlockReader(format, interleaved), target, destination)
 
     return kernel
+
+
+def pack_shorts(format: FloatFormat) -> Kernel:
+    *pairs, scale_cell = panels.cells(SHORTS)
+
+    def kernel(rows: Value, row_bytes: Value, count: Value, panel: Value) -> None:
+        """The floats move to where their codes will be, and are rounded there."""
+        for block in loop(row_bytes // pairs[-1].stop):
+            first = panel + block * (PANEL * SHORTS.size)
+            _interleave(pairs, rows, row_bytes, count, block, first)
+            end = first + PANEL * scale_cell.start
+            largest, squares = (Variable(splat(TINY, PANEL, F32)) for _ in range(2))
+            for address in loop(end, first, 4 * PANEL):
+                for x in floats(address):
+                    largest.set(larger_magnitude(largest.get(), x))
+                    squares.set(simd.fma(x, x, squares.get()))
+            # Codes stay under 2**15, and their length under 2**16 with room for rounding.
+            size = larger_magnitude(largest.get(), lanewise("sqrt", squares.get()) * 0.501)
+            scale = (size.bits_as(I32) & _EXPONENT).bits_as(F32) * 2.0**-14
+            store(end, (scale.bits_as(I32) >> 16).to(I16))
+            for address in loop(end, first, 4 * PANEL):
+                low, high = (round_to_integer(x, 1.0 / scale) for x in floats(address))
+                store(address, low & 0xFFFF | high << 16)
+
+    def floats(pair: Value) -> list[Value]:
+        return [BlockReader(SHORTS, pair).number(format.value, index) for index in (0, 1)]
+
+    return kernel
+
+
+def _interleave(
+    cells: Sequence[range], rows: Value, row_bytes: Value, count: Value, block: Value, out: Value
+) -> None:
+    size = cells[-1].stop
+    # Hardware does not follow 32 short strides, so fetch the next panel's rows in order.
+    with when(count > PANEL):
+        for line in range(0, PANEL * size, 64):
+            prefetch(rows + PANEL * (row_bytes + block * size) + line, level=2)
+    for row in loop(smaller(count, PANEL)):
+        source = rows + row * row_bytes + block * size
+        for cell in cells:
+            value = load(ir.IntType(8 * len(cell)), source + cell.start)
+            store(out + row * len(cell) + PANEL * cell.start, value)
 
 
 def _recode(reader: BlockReader, target: Format, destination: Value) -> None:

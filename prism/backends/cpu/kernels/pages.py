@@ -22,6 +22,7 @@ from prism.backends.cpu.kernels.bridge import (
     staged,
 )
 from prism.backends.cpu.kernels.maths import (
+    FULL_SCALE,
     LANES,
     TINY,
     larger,
@@ -48,8 +49,8 @@ from prism.backends.cpu.operands import Block, Heads, Store
 from prism.backends.interface import PAGE
 
 BLOCK_BYTES = record_bytes(Block)
-# A little under the powers of two, to leave room for rounding.
-FULL_SCALE, WEIGHTS_SCALE = 32767.0, 261_000.0
+# A little under the power of two, to leave room for rounding.
+WEIGHTS_SCALE = 261_000.0
 # Of a key and of a value, as `narrow` takes it.
 _LARGEST = {I16: (0, 8191), I8: (127, 127)}
 

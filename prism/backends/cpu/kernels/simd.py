@@ -162,7 +162,8 @@ def dot_shorts(total: Value, a: Value, b: Value) -> Value:
     if isa() is AVX512_VNNI or isa() is AVX_VNNI:
         return _native(f"x86.avx512.vpdpwssd.{32 * isa().lanes}", I32, total, x, y)
     if isa() is AVX2:
-        return total + _native("x86.avx2.pmadd.wd", I32, x, y)
+        sums = total + _native("x86.avx2.pmadd.wd", I32, x, y)
+        return join([_pin(register) for register in _registers(sums)])
     products = x.to(I32) * y.to(I32)
     return total + (products[0::2] + products[1::2])
 

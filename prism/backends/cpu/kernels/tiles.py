@@ -25,10 +25,10 @@ from prism.backends.cpu.kernels.staging import (
     store,
     when,
 )
-from prism.backends.cpu.operands import INT8_HALF_SUMS, INT8_SCALE, INT8_SUM, PANEL
-from prism.backends.cpu.panels import code_form
+from prism.backends.cpu.operands import INT8_HALF_SUMS, INT8_SCALE, INT8_SUM, INT16_SCALE, PANEL
+from prism.backends.cpu.panels import SHORTS, cells, code_form
 from prism.formats import BlockFormat, ElementType, FloatFormat, Format
-from prism.graph.fusion import INT8
+from prism.graph.fusion import INT8, INT16
 
 # Measured: far enough to cover memory's latency, and near enough to stay in the first cache.
 PREFETCH_BYTES = 8192
@@ -60,7 +60,8 @@ def multiply(format: Format, inputs: ElementType, streaming: bool) -> Kernel:
         # A block is one weight, so loads are the limit unless the tile is as tall as it can be.
         sizes, level, lines = (2, 4, 8 if simd.isa().lanes == 16 else 6), 2, 1
     else:
-        sizes, level, lines = (2, 4, 6) if simd.has_dot_product() else (2, 4), 2, min(lines, 4)
+        sizes, level = (2, 4, 6) if simd.has_dot_product() else (2, 4), 2
+        lines = min(lines, 8 if format is SHORTS else 4)
 
     def kernel(
         panel: Value,
@@ -126,6 +127,8 @@ def _tile(
         tile = _Tile(format, panel, first_row, lanes, rows, ahead)
         if isinstance(format, FloatFormat):
             tile.add_floats(blocks)
+        elif format is SHORTS:
+            tile.add_shorts(blocks)
         elif run > format.weights:
             tile.add_runs_of_blocks(blocks, run // format.weights)
         else:
@@ -156,6 +159,21 @@ class _Tile:
             for total, row in zip(self.totals, self.rows, strict=True):
                 total.set(simd.fma(weights, load(F32, row + 4 * block), total.get()))
 
+    def add_shorts(self, blocks: Value) -> None:
+        for block in loop(blocks):
+            reader, ahead = self._reader(block), self.ahead(block)
+            inputs = [row + block * INT16.size for row in self.rows]
+            dots = [splat(0, self.lanes, I32) for _ in inputs]
+            for pair in cells(SHORTS)[:-1]:
+                ahead.fetch(pair.start, pair.stop, 2 * SHORTS.weights)
+                weights = reader.cell(pair)
+                dots = [
+                    simd.dot_shorts(dot, weights, load(I32, x + pair.start))
+                    for dot, x in zip(dots, inputs, strict=True)
+                ]
+            scale = reader.scale(SHORTS.scale, 0)
+            self._add_run([x.to(F32) * scale for x in dots], inputs, INT16_SCALE)
+
     def add_runs_of_blocks(self, blocks: Value, blocks_in_run: int) -> None:
         for first in loop(blocks, step=blocks_in_run):
             sums = self._zeros()
@@ -177,9 +195,9 @@ class _Tile:
                     sums = _unit(reader, start, self._inputs(block, start), ahead, sums)
                 self._add_run(sums, self._inputs(block, first))
 
-    def _add_run(self, sums: list[Value], inputs: list[Value]) -> None:
+    def _add_run(self, sums: list[Value], inputs: list[Value], scale: int = INT8_SCALE) -> None:
         for total, product, x in zip(self.totals, sums, inputs, strict=True):
-            total.set(simd.fma(product, load(F32, x + INT8_SCALE), total.get()))
+            total.set(simd.fma(product, load(F32, x + scale), total.get()))
 
     def _zeros(self) -> list[Variable]:
         return [Variable(splat(0, self.lanes, F32)) for _ in self.rows]
