@@ -40,6 +40,8 @@ class Bits:
         return position + index * (self.width if self.step is None else self.step)
 
     def read(self, blocks: Bytes, count: int) -> NDArray[np.uint32]:
+        if (plain := self._plain(blocks, count)) is not None:
+            return plain.astype(np.uint32)
         byte, shift = np.divmod(self.position(np.arange(count, dtype=np.int32)), 8)
         word = blocks[:, byte].astype(np.uint32)
         for more in range(1, (int(shift.max()) + self.width + 7) // 8):
@@ -50,6 +52,9 @@ class Bits:
 
     def write(self, blocks: Bytes, values: NDArray[np.uint32]) -> None:
         """Only the low bits of each value are stored."""
+        if (plain := self._plain(blocks, values.shape[1])) is not None:
+            plain[:] = values
+            return
         byte, shift = np.divmod(self.position(np.arange(values.shape[1])), 8)
         # Values that start at the same bit of a byte never share one.
         for start in set(shift.tolist()):
@@ -58,6 +63,13 @@ class Bits:
                 places, own = byte[shift == start] + more, np.uint8(mask >> 8 * more & 255)
                 new = (word >> 8 * more).astype(np.uint8)
                 blocks[:, places] = blocks[:, places] & ~own | new & own
+
+    def _plain(self, blocks: Bytes, count: int) -> NDArray[Any] | None:
+        """A view of the values, if they are just an array of integers."""
+        if self != Bits(self.offset, self.width) or self.width not in (8, 16, 32):
+            return None
+        size = self.width // 8
+        return blocks[:, self.offset : self.offset + size * count].view(f"<u{size}")
 
 
 def strided(offset: int, width: int, stride: int) -> Bits:

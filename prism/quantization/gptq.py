@@ -70,29 +70,43 @@ def round_rows(
     `factors` are what the columns were multiplied by, and their inputs will be divided by.
     `clip` is SDClip's k: no weight is aimed more than k standard deviations from its row's mean.
     """
+    if clip is None:
+        bounds = np.full((2, len(rows)), [[-np.inf], [np.inf]], np.float32)
+    else:
+        bounds = rows.mean(axis=1) + np.array([[-clip], [clip]], np.float32) * rows.std(axis=1)
+    if curvature:
+        return _round_in_order(rows, format, bounds, curvature, factors)
+    # Blocks are independent, and as rows of their own they take far fewer steps.
+    bounds = bounds.repeat(rows.shape[1] // format.weights, axis=1)
+    return _round_in_order(rows.reshape(-1, format.weights), format, bounds).reshape(len(rows), -1)
+
+
+def _round_in_order(
+    rows: Floats,
+    format: BlockFormat,
+    bounds: Floats,
+    curvature: Curvature | None = None,
+    factors: Floats | None = None,
+) -> Bytes:
     size, width = group_size(format), rows.shape[1]
-    reach = np.float32(np.inf) if clip is None else clip * rows.std(axis=1)
-    bounds = np.stack([rows.mean(axis=1) - reach, rows.mean(axis=1) + reach])
     weights = np.ascontiguousarray(rows.T)
-    grid = Grid(format, weights.clip(*bounds))
+    grid = Grid(format, weights, bounds)
     order = curvature.order if curvature else np.arange(width)
     units = np.ones((width, 1), np.float32) if factors is None else factors[order, np.newaxis]
 
     codes, errors = np.empty_like(weights), np.empty_like(weights)
     scales, minimums = np.empty((2, width // size, len(rows)), np.float32)
-    own, chosen = np.eye(size, dtype=np.float32), np.empty((size, len(rows)), np.float32)
     for start in range(0, width, size):
         span = slice(start, start + size)
         columns, group = order[span], order[start] // size
-        ideal = weights[columns]
+        ideal, own = weights[columns], None
         if curvature:
             own = np.ascontiguousarray(curvature.factor[span, span] / units[span])
             ideal += np.linalg.inv(own).T @ (curvature.factor[:start, span].T @ errors[:start])
         low, high = ideal.min(axis=0).clip(*bounds), ideal.max(axis=0).clip(*bounds)
         trials = grid.candidates(group, low, high)
-        best = round_group(ideal, own, bounds, grid.levels, *trials, chosen).argmin(axis=0)
-        scale, minimum = (np.take_along_axis(x, best[np.newaxis], 0) for x in trials)
-        round_group(ideal, own, bounds, grid.levels, scale, minimum, chosen)
+        chosen, scale, minimum = round_group(ideal, own, bounds, grid.levels, *trials)
         codes[columns], scales[group], minimums[group] = chosen, scale, minimum
-        errors[span] = (weights[columns] - (scale * chosen - minimum)) / units[span]
+        if curvature:
+            errors[span] = (weights[columns] - (scale * chosen - minimum)) / units[span]
     return grid.encode(codes, scales, minimums)

@@ -20,11 +20,14 @@ def group_size(format: BlockFormat) -> int:
 class Grid:
     """The grid of some rows. Where a block's groups share a unit, these weights fix it."""
 
-    def __init__(self, format: BlockFormat, weights: Floats) -> None:
+    def __init__(self, format: BlockFormat, weights: Floats, bounds: Floats) -> None:
         self._format = format
         self.levels = np.array(sorted(format.codes.values), np.float32)
         groups = weights.reshape(-1, group_size(format), weights.shape[1])
-        low, high = np.minimum(groups.min(axis=1), 0), groups.max(axis=1)
+        low, high = (
+            np.minimum(groups.min(axis=1).clip(*bounds), 0),
+            groups.max(axis=1).clip(*bounds),
+        )
         per_block = format.weights // group_size(format)
         first, last = self.levels[[0, -1]]
         if format.minimum:
@@ -93,4 +96,8 @@ class _Steps:
 
 
 def _to_half(values: Floats) -> Floats:
-    return values.clip(-MOST_HALF, MOST_HALF).astype(np.float16).astype(np.float32)
+    """Adding 1.5 * 2**13 times a value's power of two leaves 11 bits. A cast is far slower."""
+    values = values.clip(-MOST_HALF, MOST_HALF)
+    power = (values.view(np.int32) & 0x7F800000).view(np.float32)
+    rounder = np.maximum(power, 2.0**-14) * (1.5 * 2**13)
+    return np.asarray(values + rounder - rounder)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
 from prism.architectures import Decoder, build_decoder
@@ -33,6 +34,7 @@ from prism.text import Tokenizer
 
 _LONGEST_SEQUENCE, _MOST_TOKENS = 512, 1 << 20
 _QUANTIZATION_VERSION = 2
+_LARGE_BLOCK = 16 << 20
 
 
 @dataclass
@@ -61,6 +63,8 @@ class Request:
         self._threads: int = number("threads", threads, int, 1, MAX_THREADS)
 
     def run(self, model: str | os.PathLike[str], out: Path, progress: Progress) -> None:
+        # Once it has freed a large block, glibc stops giving smaller ones back after each use.
+        np.empty(_LARGE_BLOCK, np.uint8)
         text = read_text(self.calibration) if self.calibration else None
         with atomically(out) as path, read_gguf(resolve(model, progress, precise=True)) as source:
             protect(self._inputs(os.fspath(model), source.path), out)
@@ -68,7 +72,8 @@ class Request:
             decoder.close()
             formats = choose_formats(source, self.mix, calibrated=self.method == "gptq")
             _warn_of_rounding_twice(source, formats)
-            check_weights(source, formats, progress)
+            with ThreadPoolExecutor(self._threads) as pool:
+                check_weights(source, formats, pool, progress)
             sequences = self._sequences(source, decoder, text, progress)
             changes = {
                 "general.quantization_version": _QUANTIZATION_VERSION,

@@ -114,18 +114,26 @@ class Rounder:
         return self.sdclip or None
 
 
-def check_weights(file: GgufFile, formats: dict[str, Format], progress: Progress) -> None:
+def check_weights(
+    file: GgufFile, formats: dict[str, Format], pool: Executor, progress: Progress
+) -> None:
     """Refuses now what would spoil the result after a long wait."""
+    sizes = pool.map(_largest, file.tensors.values())
     for done, (name, tensor) in enumerate(file.tensors.items(), start=1):
-        for rows in map(_flat(tensor).__getitem__, _parts(_flat(tensor))):
-            with np.errstate(all="ignore"):
-                largest = np.abs(tensor.format.decode(rows)).max(initial=0)
-            release_pages(rows)
-            if not np.isfinite(largest):
-                raise ModelError(f"The weights of {name!r} are not all finite.")
-            if largest > MOST_HALF and formats[name] != tensor.format:
-                raise ModelError(f"The weights of {name!r} reach {largest:g}, too much to scale.")
+        if not np.isfinite(largest := next(sizes)):
+            raise ModelError(f"The weights of {name!r} are not all finite.")
+        if largest > MOST_HALF and formats[name] != tensor.format:
+            raise ModelError(f"The weights of {name!r} reach {largest:g}, too much to scale.")
         progress("Checking weights", done, len(file.tensors))
+
+
+def _largest(tensor: TensorInfo) -> float:
+    largest = np.float32(0)
+    for rows in map(_flat(tensor).__getitem__, _parts(_flat(tensor))):
+        with np.errstate(all="ignore"):
+            largest = np.abs(tensor.format.decode(rows)).max(initial=largest)
+        release_pages(rows)
+    return float(largest)
 
 
 def _flat(tensor: TensorInfo) -> Bytes:

@@ -4,7 +4,7 @@ import pytest
 
 from prism.formats import FORMATS
 from prism.quantization.gptq import Curvature, round_rows
-from prism.quantization.grids import group_size
+from prism.quantization.grids import _to_half, group_size
 
 # The mean squared error of llama.cpp's encoders on `gaussians(50, 512)`.
 ERRORS = {
@@ -31,6 +31,14 @@ def rounded(rows, format, x=None, **options):
 def correlated(tokens, seed):
     mixing = gaussians(256, 256, seed=7) * np.geomspace(1, 0.01, 256, dtype=np.float32)[:, None]
     return gaussians(tokens, 256, seed=seed) @ mixing
+
+
+def test_scales_round_exactly_as_a_cast_to_half_does():
+    halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+    ties = (halves[:-1] + halves[1:]) / 2
+    values = np.concatenate([halves, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf)])
+    for signed in (values, -values):
+        np.testing.assert_array_equal(_to_half(signed), signed.astype(np.float16))
 
 
 @each_type
