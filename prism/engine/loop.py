@@ -5,6 +5,7 @@ import threading
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from prism.engine.batch import Batch
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Event
 
 _CLOSED = "the model is closed"
+_TICK = 0.025
+"""Seconds. A woken event loop takes a core from the step, so faster tokens share one waking."""
 
 
 class Engine:
@@ -65,9 +68,15 @@ class Engine:
     async def awaited_results(self, job: Job[Result]) -> AsyncIterator[Result]:
         import asyncio  # Slow to import, and already there if this runs.
 
-        loop, more = asyncio.get_running_loop(), asyncio.Event()
+        loop, more, woken_at = asyncio.get_running_loop(), asyncio.Event(), None
 
-        job.wake = lambda: self._woken.setdefault(loop, []).append(more)
+        def wake() -> None:
+            nonlocal woken_at
+            if (tick := monotonic() // _TICK) != woken_at or job.finished:
+                woken_at = tick
+                self._woken.setdefault(loop, []).append(more)
+
+        job.wake = wake
         while True:
             if job.outbox.empty():
                 await more.wait()

@@ -89,6 +89,24 @@ def test_cancelling_a_task_or_closing_ends_its_step_and_its_wait(parts, closes):
     asyncio.run(scenario())
 
 
+def test_an_event_loop_hears_of_the_first_piece_and_the_end_within_one_tick(parts, monkeypatch):
+    engine, _, program = parts
+    monkeypatch.setattr("prism.engine.loop.monotonic", lambda: 1.0)
+    permits = threading.Semaphore(0)
+    program.during_step = lambda: permits.acquire(timeout=30)
+
+    async def scenario():
+        with engine.running([job := greedy([1])]):
+            pieces = engine.awaited_results(job)
+            asyncio.get_running_loop().call_soon(permits.release)
+            first = await asyncio.wait_for(anext(pieces), 20)
+            assert not job.finished
+            asyncio.get_running_loop().call_soon(permits.release, 3)
+            return Completion.join([first] + [piece async for piece in pieces])
+
+    assert asyncio.run(scenario()).tokens == continuation([1], 4)
+
+
 def test_the_engine_thread_may_close_it_as_a_finalizer_would(parts):
     engine, _, program = parts
     program.during_step = engine.close
