@@ -181,3 +181,12 @@ def test_an_id_outside_the_table_never_reaches_the_kernel(backend, token):
         pytest.raises(ValueError, match="from 0 to 9"),
     ):
         run(program, {ids: np.array([token])})
+
+
+@pytest.mark.parametrize("repack", [True, False])
+def test_rows_that_were_looked_up_in_the_file_are_let_go_unless_it_is_the_only_copy(repack):
+    ids, table, released = ops.indices("ids", 40), weight("F16", 40, 32), []
+    with running(ops.lookup(ids, table), release=released.append, repack=repack) as program:
+        for _ in range(5):
+            run(program, {ids: np.arange(40)})
+    assert [x is table.data for x in released] == [True] * 2 * repack
