@@ -99,6 +99,11 @@ def test_a_mix_of_quantised_types(tmp_path, gpu_layers):
     assert_close(decoder_of(tmp_path, *model), INT8_ERROR, gpu_layers=gpu_layers)
 
 
+def test_halves_take_shorts_on_the_cpu_and_floats_on_the_gpu(tmp_path):
+    decoder = decoder_of(tmp_path, *tiny_model(type="F16", tied=True))
+    assert_close(decoder, HALVES_ERROR, gpu_layers=1)
+
+
 def test_an_adapter(tmp_path):
     metadata, tensors = dense_model("llama, experts")
     decoder = decoder_of(tmp_path, metadata, tensors, adapter_for(metadata, tensors)[:2])
