@@ -156,3 +156,12 @@ else:
 assert (model.logits("Hi") == expected).all()
 """
     assert "spawn" in run_python(path, code)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells which pages are resident")
+def test_a_packed_model_does_not_keep_its_file_in_memory_too(tmp_path):
+    model = tiny_model(type="F16", layers=8, width=256, feed_forward=512, tied=True)
+    path = write_model(tmp_path / "m.gguf", *model)
+    with prism.load(path):
+        (mapped,) = (x for x in psutil.Process().memory_maps() if x.path == str(path))
+    assert mapped.rss < path.stat().st_size / 25

@@ -106,6 +106,9 @@ class Weights:
                     release(part)
                 done += rows.nbytes
                 progress("Loading weights", done, total)
+        for form in self._offsets:  # Reading one weight maps some of its neighbours' pages again.
+            assert form.weight.data is not None
+            release(form.weight.data)
 
     def _stored(self, form: Form) -> Matrix:
         weight, offset = form.weight, self._offsets.get(form)
