@@ -75,7 +75,7 @@ def test_weights_are_packed_only_if_they_fit(monkeypatch):
     released, y = [], ops.matmul(activation(1, 64), weight("Q4_0", 64, 64))
     with cpu_program(y, release=released.append) as program:
         assert program.repacked
-    assert sum(rows.nbytes for rows in released) == 64 * 36
+    assert [rows.nbytes for rows in released] == [64 * 36] * 2  # As it is packed, and at the end.
 
     monkeypatch.setattr(weights, "available_memory", lambda: 1000)
     with pytest.warns(PrismWarning, match="more than is free"), cpu_program(y) as program:
