@@ -59,10 +59,8 @@ def _round(
                     _carry(factor, errors, column, carried)
                 for lane in range(count):
                     row = np.uint64(start + lane)  # A signed index would be checked for wrapping.
-                    target, minimum = (
-                        weights[column, row] + carried[lane],
-                        trials[1, candidate, row],
-                    )
+                    target = weights[column, row] + carried[lane]
+                    scale, minimum = trials[0, candidate, row], trials[1, candidate, row]
                     clipped = min(max(target, bounds[0, row]), bounds[1, row])
                     wanted = (clipped + minimum) * inverse[lane]
                     code = np.rint(min(max(wanted, first), last))
@@ -71,7 +69,7 @@ def _round(
                         for index in range(1, _TABLE):
                             below, level = table[index - 1], table[index]
                             code = level if wanted > (below + level) / np.float32(2) else code
-                    value = trials[0, candidate, row] * code - minimum
+                    value = scale * code - minimum
                     miss = (target - value) * pivot
                     loss[lane] += miss * miss
                     if candidate == kept:

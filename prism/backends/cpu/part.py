@@ -37,7 +37,7 @@ class CpuPart:
         self._step, self._code = layout.step, layout.code
         self.repacked = layout.weights.repacked
         lookups = (x for stage in work.stages for x in stage if isinstance(x.op, ops.Lookup))
-        self._looked_up = [x.sources[1].data for x in lookups if self.repacked]
+        self._looked_up = [x.sources[1] for x in lookups if self.repacked]
         self._release, self._lookups = release, 0
         self._pages = {kind: PageStore(size) for kind, size in self._step.paging.page_bytes.items()}
         self._tables = [Table([x.instruction for x in stage]) for stage in layout.stages]
@@ -59,8 +59,8 @@ class CpuPart:
         if self._lookups >= _LOOKUPS_KEPT:
             self._lookups = 0
             for table in self._looked_up:
-                assert table is not None
-                self._release(table)
+                assert table.data is not None
+                self._release(table.data)
         self._lookups += counts[Rows.TOKENS]
 
     def run_stage(self, stage: int) -> None:
