@@ -118,13 +118,15 @@ def check_weights(
     file: GgufFile, formats: dict[str, Format], pool: Executor, progress: Progress
 ) -> None:
     """Refuses now what would spoil the result after a long wait."""
-    sizes = pool.map(_largest, file.tensors.values())
-    for done, (name, tensor) in enumerate(file.tensors.items(), start=1):
-        if not np.isfinite(largest := next(sizes)):
+    names = list(file.tensors)
+    # Only the loop holds the results, so leaving it cancels the tensors that have not begun.
+    for index, largest in enumerate(pool.map(_largest, file.tensors.values())):
+        name = names[index]
+        if not np.isfinite(largest):
             raise ModelError(f"The weights of {name!r} are not all finite.")
-        if largest > MOST_HALF and formats[name] != tensor.format:
+        if largest > MOST_HALF and formats[name] != file.tensors[name].format:
             raise ModelError(f"The weights of {name!r} reach {largest:g}, too much to scale.")
-        progress("Checking weights", done, len(file.tensors))
+        progress("Checking weights", index + 1, len(names))
 
 
 def _largest(tensor: TensorInfo) -> float:
